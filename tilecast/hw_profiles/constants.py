@@ -1,0 +1,59 @@
+"""The fitted constants, of a GPU and of a kernel family. Each field's limits are its physical bounds."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Evidence = Literal["measured", "published", "extrapolated"]
+
+
+class Table(BaseModel):
+    """A table of a profile: immutable, finite, and with no stray key."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+def _within(low: float, high: float, meaning: str, default: Any = ...) -> Any:
+    return Field(default, ge=low, le=high, description=meaning)
+
+
+class Measured(Table):
+    """What a GPU achieves. Rates are fractions of rated ones, so they move with an override."""
+
+    hbm_efficiency: float = _within(0.3, 1, "streaming reads over rated HBM bandwidth")
+    l2_efficiency: float = _within(0.1, 1, "L2 reads by all SMs at once over rated L2 bandwidth")
+    llc_efficiency: float = _within(0.1, 1, "reads over the last-level cache's rated bandwidth", 0.5)
+    tensor_efficiency: float = _within(0.2, 1, "the best GEMM in a burst over the rated tensor rate")
+    sustained_efficiency: float = _within(0.2, 1, "the same, once the power limit has set the clock")
+    burst_ms: float = _within(1, 1000, "how long full load runs before the power limit acts", 40.0)
+    hbm_power_share: float = _within(0, 1, "power of HBM at full rate over that of the tensor cores", 0.4)
+    hbm_latency_us: float = _within(0.05, 2, "one dependent load from HBM")
+    l2_latency_us: float = _within(0.02, 1, "one dependent load from L2")
+    launch_us: float = _within(0.3, 10, "from one kernel's end to the next one's start, in a graph")
+
+
+class KernelConstants(Table):
+    """How well one kernel family uses one architecture. A family fits only those that its file lists."""
+
+    tensor_efficiency: float = _within(
+        0.1, 1, "share of an SM's tensor rate that its instructions reach", 1.0
+    )
+    vector_efficiency: float = _within(0.05, 1, "the same for exponentials and CUDA-core arithmetic", 1.0)
+    sram_efficiency: float = _within(0.2, 1, "the same for shared memory", 1.0)
+    hbm_efficiency: float = _within(0.2, 1, "share of the GPU's streaming rate that its accesses reach", 1.0)
+    fetch_efficiency: float = _within(0.05, 1, "share of an SM's L2 port that one block can fill", 1.0)
+    overlap: float = _within(0, 1, "share of the less busy pipes' time hidden behind the busiest", 1.0)
+    step_latency_us: float = _within(0, 5, "stalls in a main-loop step, which only another block fills", 0.0)
+    mask_cycles: float = _within(0, 1, "SM cycles that masking adds to each score of a tile", 0.0)
+    block_latency_us: float = _within(0, 20, "a block's prologue and epilogue", 0.0)
+    setup_us: float = _within(0, 100, "paid once a launch, beyond the GPU's launch gap", 0.0)
+    link_efficiency: float = _within(0.1, 1, "share of the rated link bandwidth that carries data", 1.0)
+    hop_latency_us: float = _within(0, 50, "one exchange between GPUs", 0.0)
+
+
+class Accuracy(Table):
+    """Whose timings checked a prediction, and the 10th and 90th percentile of measured over predicted."""
+
+    evidence: Evidence
+    low: float = Field(gt=0, le=1)
+    high: float = Field(ge=1)

@@ -1,0 +1,34 @@
+"""Each kernel family's fitted constants and accuracy, as `kernels/<family>.toml` holds them."""
+
+import tomllib
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from tilecast.hw_profiles.architectures import ARCHITECTURES
+
+FAMILY_FOLDER = Path(__file__).parent / "kernels"
+
+
+@cache
+def _families() -> dict[str, dict[str, Any]]:
+    return {
+        path.stem: tomllib.loads(path.read_text("utf-8")) for path in sorted(FAMILY_FOLDER.glob("*.toml"))
+    }
+
+
+def fitted_on(family: str, architecture: str) -> str:
+    """The architecture whose constants the family uses here: this one, or else its nearest relative."""
+    fitted = [name for name in _families()[family] if name in ARCHITECTURES]
+    nearest_first = (architecture, *ARCHITECTURES[architecture].relatives, *fitted)
+    return next(name for name in nearest_first if name in fitted)
+
+
+def kernel_constants(architecture: str) -> dict[str, dict[str, float]]:
+    return {family: tables[fitted_on(family, architecture)] for family, tables in _families().items()}
+
+
+def accuracy(gpu: str) -> dict[str, dict[str, Any]]:
+    """For each family that was checked on this GPU, its accuracy on each kind of workload."""
+    by_family = {family: tables.get("accuracy", {}).get(gpu) for family, tables in _families().items()}
+    return {family: kinds for family, kinds in by_family.items() if kinds}

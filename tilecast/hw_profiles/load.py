@@ -1,0 +1,128 @@
+"""Find a GPU by name, or read its profile from a TOML file."""
+
+import re
+import tomllib
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from tilecast.errors import InputError, unknown
+from tilecast.files import read_text
+from tilecast.hw_profiles import families
+from tilecast.hw_profiles.architectures import ARCHITECTURES
+from tilecast.hw_profiles.figures import DIMENSIONS, amend, checked, override
+from tilecast.hw_profiles.schema import Gpu
+
+FORMAT_VERSION = 1
+GPU_FOLDER = Path(__file__).parent / "gpus"
+
+# Short forms, and what is left of the names that nvidia-smi and amd-smi print.
+_ALIASES = {
+    "a100": "a100-sxm-80gb",
+    "a100-80gb": "a100-sxm-80gb",
+    "a100-sxm": "a100-sxm-80gb",
+    "a100-sxm4-80gb": "a100-sxm-80gb",
+    "a100-40gb": "a100-sxm-40gb",
+    "a100-sxm4-40gb": "a100-sxm-40gb",
+    "a100-80gb-pcie": "a100-pcie-80gb",
+    "h100": "h100-sxm",
+    "h100-sxm5": "h100-sxm",
+    "h100-80gb-hbm3": "h100-sxm",
+    "h100-sxm5-80gb": "h100-sxm",
+    "h200-sxm": "h200",
+}
+_BRANDS = {"nvidia", "amd", "geforce", "instinct", "radeon", "oam"}
+_DATASHEET = ("architecture", "sms", "clock", "hbm_capacity", "hbm_bandwidth")
+
+GpuLike = Gpu | str | Path
+
+
+def load_gpu(gpu: GpuLike, overrides: Mapping[str, str | float] | None = None) -> Gpu:
+    """A built-in GPU or a TOML file, with `overrides` such as {"sms": 64, "hbm_bandwidth": "2x"}."""
+    if not isinstance(gpu, Gpu):
+        name = _builtin_name(gpu) if isinstance(gpu, str) else None
+        if name:
+            gpu = _builtin(name)
+        elif _is_path(gpu):
+            gpu = _from_file(Path(gpu))
+        else:
+            raise _unknown_gpu(str(gpu))
+    return override(gpu, overrides) if overrides else gpu
+
+
+@cache
+def gpu_names() -> tuple[str, ...]:
+    return tuple(sorted(path.stem for path in GPU_FOLDER.glob("*.toml")))
+
+
+def _builtin_name(text: str) -> str | None:
+    if text in gpu_names():
+        return text
+    name = "-".join(word for word in re.split(r"[\s_-]+", text.strip().lower()) if word not in _BRANDS)
+    return name if name in gpu_names() else _ALIASES.get(name)
+
+
+def _is_path(gpu: str | Path) -> bool:
+    return isinstance(gpu, Path) or gpu.lower().endswith(".toml") or "/" in gpu or "\\" in gpu
+
+
+def _unknown_gpu(name: str) -> InputError:
+    return unknown("GPU", name, ["h100", "a100", *gpu_names()])
+
+
+@cache
+def _builtin(name: str) -> Gpu:
+    keys = tomllib.loads((GPU_FOLDER / f"{name}.toml").read_text("utf-8"))
+    del keys["format_version"]
+    keys |= {"name": name, "accuracy": families.accuracy(name)}
+    if "base" not in keys:
+        return checked(keys | {"kernels": families.kernel_constants(keys["architecture"])})
+    base = _builtin(keys.pop("base"))
+    return amend(base, keys | {"sources": base.sources | keys.get("sources", {})})
+
+
+def _from_file(path: Path) -> Gpu:
+    text = read_text(path)
+    try:
+        return _from_keys({"name": path.stem} | tomllib.loads(text))
+    except (InputError, tomllib.TOMLDecodeError) as error:
+        raise InputError(f"{path}: {error}") from None
+    except RecursionError:
+        raise InputError(f"{path}: values are nested too deeply for a GPU profile") from None
+
+
+def _from_keys(keys: dict[str, Any]) -> Gpu:
+    version = keys.pop("format_version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        raise InputError(
+            f"format_version is {version!r}, but this tilecast reads {FORMAT_VERSION}; upgrade it"
+        )
+    known = [*Gpu.model_fields, *DIMENSIONS, "base"]
+    if stray := [key for key in keys if key not in known]:
+        raise unknown("key", stray[0], known)
+    if "architecture" in keys:
+        keys["architecture"] = str(keys["architecture"]).strip().lower()
+        if keys["architecture"] not in ARCHITECTURES:
+            raise unknown("architecture", keys["architecture"], ARCHITECTURES)
+
+    base = _base_of(keys)
+    keys.pop("base", None)
+    if keys.get("architecture", base.architecture) != base.architecture:
+        base = checked(dict(base) | {"kernels": families.kernel_constants(keys["architecture"])})
+    lender = "" if "measured" in keys else base.name
+    return amend(base, {"title": "", "sources": {}, "accuracy": {}, "borrowed_from": lender} | keys)
+
+
+def _base_of(keys: Mapping[str, Any]) -> Gpu:
+    """The built-in GPU that supplies what a user's file leaves out."""
+    if "base" in keys:
+        if name := _builtin_name(str(keys["base"])):
+            return _builtin(name)
+        raise _unknown_gpu(str(keys["base"]))
+    missing = [key for key in _DATASHEET if key not in keys]
+    if "tensor_rate" not in keys and "tensor_flops_per_clock" not in keys:
+        missing.append("tensor_rate")
+    if missing:
+        raise InputError(f'add {", ".join(missing)}, or start from a built-in GPU with base = "h100"')
+    return _builtin(ARCHITECTURES[keys["architecture"]].reference_gpu)
