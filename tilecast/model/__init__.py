@@ -1,0 +1,1 @@
+"""The analytical model: workload -> schedule -> launches -> timing -> estimate."""

@@ -1,0 +1,111 @@
+"""The predictions for one call, with the arguments and defaults of the commands that share their names."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from tilecast.errors import InputError, require_choice, require_sizes
+from tilecast.hw_profiles import GpuLike, load_gpu
+from tilecast.model.dtypes import parse_dtype
+from tilecast.model.estimate import Estimate
+from tilecast.model.occupancy import Occupancy, occupancy_of
+from tilecast.model.predict import predict
+from tilecast.model.schedules.choice import KernelChoice
+from tilecast.model.workloads import Attention, Gemm, Sequences
+
+
+def attention(
+    *,
+    gpu: GpuLike,
+    q_heads: int,
+    head_dim: int,
+    batch: int | None = None,
+    kv_heads: int | None = None,
+    v_head_dim: int | None = None,
+    q_len: int | None = None,
+    kv_len: int | None = None,
+    kv_lens: Iterable[int] | None = None,
+    causal: bool = False,
+    window: int = 0,
+    phase: str | None = None,
+    dtype: str = "bf16",
+    kv_dtype: str | None = None,
+    impl: str | None = None,
+    engine: str | None = None,
+    cache: str = "cold",
+    page_size: int | None = None,
+    splits: int | None = None,
+    split_policy: str | None = None,
+    block_m: int | None = None,
+    block_n: int | None = None,
+    stages: int | None = None,
+    warps: int | None = None,
+    regs: int | None = None,
+) -> Estimate:
+    """One attention call. `kv_lens` gives each sequence of an uneven batch its own length."""
+    sequences = _sequences(batch, q_len if kv_len is None and kv_lens is None else kv_len, kv_lens)
+    if q_len is None:
+        q_len = min(run.kv_len for run in sequences) if phase in ("prefill", "backward") else 1
+    dtype = parse_dtype(dtype)
+    workload = Attention(
+        sequences,
+        q_heads,
+        q_heads if kv_heads is None else kv_heads,
+        head_dim,
+        head_dim if v_head_dim is None else v_head_dim,
+        q_len,
+        phase or ("decode" if q_len == 1 else "prefill"),
+        causal,
+        window,
+        dtype,
+        parse_dtype(kv_dtype, "kv_dtype") if kv_dtype else dtype,
+    )
+    choice = KernelChoice(
+        impl, engine, page_size, splits, split_policy, block_m, block_n, stages, warps, regs
+    )
+    return predict(workload, load_gpu(gpu), choice, is_warm(cache))
+
+
+def gemm(
+    *,
+    gpu: GpuLike,
+    m: int,
+    n: int,
+    k: int,
+    dtype: str = "bf16",
+    weight_dtype: str | None = None,
+    impl: str | None = None,
+    cache: str = "cold",
+) -> Estimate:
+    """One matrix product of an m x k activation and an n x k weight."""
+    dtype = parse_dtype(dtype)
+    workload = Gemm(m, n, k, dtype, parse_dtype(weight_dtype, "weight_dtype") if weight_dtype else dtype)
+    return predict(workload, load_gpu(gpu), KernelChoice(impl), is_warm(cache))
+
+
+def occupancy(*, gpu: GpuLike, threads: int, regs: int = 0, smem_bytes: int = 0) -> Occupancy:
+    """Resident blocks on one SM, and what limits them. `regs` is a thread's; 0 sets no limit."""
+    require_sizes(threads=threads)
+    require_sizes(0, regs=regs, smem_bytes=smem_bytes)
+    return occupancy_of(load_gpu(gpu), threads, regs, smem_bytes)
+
+
+def is_warm(cache: str) -> bool:
+    require_choice("cache", cache, ("cold", "warm"))
+    return cache == "warm"
+
+
+def _sequences(batch: int | None, kv_len: int | None, kv_lens: Iterable[int] | None) -> tuple[Sequences, ...]:
+    if kv_lens is None:
+        if kv_len is None:
+            raise InputError("give `kv_len`, or `kv_lens` for an uneven batch")
+        return (Sequences(1 if batch is None else batch, kv_len),)
+    if kv_len is not None:
+        raise InputError("give `kv_len` or `kv_lens`, not both")
+    lengths = Counter(kv_lens)
+    if not lengths:
+        raise InputError("`kv_lens` must hold at least one length")
+    if batch not in (None, lengths.total()):
+        raise InputError(
+            f"`batch` is {batch}, but `kv_lens` holds {lengths.total()} lengths; leave `batch` out"
+        )
+    return tuple(Sequences(count, length) for length, count in lengths.items())

@@ -1,0 +1,97 @@
+"""What a schedule hands to timing: a kernel launch, described by its work and never by its time."""
+
+from typing import Literal, NamedTuple
+
+
+class Work(NamedTuple):
+    """What one block asks of its SM's pipes."""
+
+    tensor_flops: float = 0.0  # as issued, so padding counts
+    vector_flops: float = 0.0
+    exps: float = 0.0
+    sram_bytes: float = 0.0
+
+
+class Blocks(NamedTuple):
+    """A run of `length` blocks that the launch holds `copies` times, say once for each head.
+
+    Their main loops take from `first_steps` to `last_steps` steps, changing steadily along the run.
+    """
+
+    length: int
+    first_steps: float
+    last_steps: float
+    copies: int = 1
+    masked_steps: float = 0.0  # of each block's steps, those that apply a mask
+
+    @classmethod
+    def alike(cls, count: int, steps: float, masked_steps: float = 0.0) -> "Blocks":
+        return cls(1, steps, steps, count, masked_steps)
+
+
+class Sharing(NamedTuple):
+    """Which blocks read the same piece of an operand, such as a KV head or a panel of a weight.
+
+    In launch order, `run` blocks in a row share a piece. `cycle` pieces take turns like that, for `rounds` rounds, and
+    then the next `cycle` pieces do. The default gives each block a piece of its own.
+    """
+
+    run: int = 1
+    cycle: int = 1
+    rounds: int = 1
+    swizzled: bool = False  # blocks are renumbered so that neighbours share a partition of L2
+
+
+class Operand(NamedTuple):
+    """A tensor that a launch reads or writes.
+
+    An `input` starts in HBM unless the cache is warm, and an `output` ends there. `scratch` is written for the next
+    launch, which reads it as `fresh`; both stay in cache if they fit.
+    """
+
+    name: str
+    role: Literal["input", "output", "scratch", "fresh"]
+    bytes: float
+    visits: float = 1.0  # times that an average byte crosses between L2 and an SM
+    sharing: Sharing = Sharing()
+
+
+class Launch(NamedTuple):
+    kernel: str  # as users read it, such as "flash forward"
+    family: str  # names its constants: hw_profiles/kernels/<family>.toml
+    threads: int
+    regs: int
+    smem_bytes: int
+    blocks: tuple[Blocks, ...]
+    operands: tuple[Operand, ...]
+    step: Work = Work()  # one step of a block's main loop
+    edge: Work = Work()  # a block's prologue and epilogue together
+    dtype: str = "bf16"  # of the matrix products
+    splits: int = 1
+    stages: int = 2  # steps' worth of loads that a block keeps in flight
+    persistent: bool = False  # one block a slot draws tiles from a queue; `blocks` then counts the tiles
+    longest_first: bool = False
+    auxiliary: bool = False  # serves the main launch, as a combine or a cache write does
+    link_bytes: float = 0.0  # sent by this GPU to its peers
+    link_hops: int = 0  # exchanges that wait for one another
+    link_gpus: int = 1
+
+    @property
+    def block_count(self) -> int:
+        return sum(run.length * run.copies for run in self.blocks)
+
+    @property
+    def step_count(self) -> float:
+        return sum(run.length * run.copies * (run.first_steps + run.last_steps) for run in self.blocks) / 2
+
+
+# The launches of one call, in order. A schedule may offer several plans, of which timing takes the fastest.
+Plan = tuple[Launch, ...]
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def round_up(size: int, granule: int) -> int:
+    return ceil_div(size, granule) * granule

@@ -1,0 +1,56 @@
+"""Schedules: what each kernel family launches for a workload. A new family is one file and one line here."""
+
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple
+
+from tilecast.errors import InputError, unknown
+from tilecast.hw_profiles import Gpu
+from tilecast.hw_profiles.architectures import ARCHITECTURES
+from tilecast.model.estimate import Workload
+from tilecast.model.launch import Plan
+from tilecast.model.schedules import fa2
+from tilecast.model.schedules.choice import KernelChoice
+from tilecast.model.workloads import Attention
+
+Schedule = Callable[[Any, Gpu, KernelChoice], Iterable[Plan]]
+
+NVIDIA = tuple(name for name, architecture in ARCHITECTURES.items() if architecture.vendor == "nvidia")
+AMD = tuple(name for name in ARCHITECTURES if name not in NVIDIA)
+
+
+class Impl(NamedTuple):
+    plans: Schedule
+    architectures: Collection[str] = ARCHITECTURES
+
+
+# For each workload, its implementations by name.
+IMPLS: dict[type, dict[str, Impl]] = {
+    Attention: {
+        "fa2": Impl(fa2.plans, NVIDIA),
+    },
+}
+
+AMD_ATTENTION_NAMES = {"fa2": "ck", "hip": "aiter", "max": "aiter"}
+VENDOR_GEMM_NAMES = ("cublas", "cutlass", "hipblaslt", "rocblas", "ck", "aiter")
+
+
+def schedule(workload: Workload, gpu: Gpu, choice: KernelChoice) -> tuple[str, Iterable[Plan]]:
+    """The name of the implementation that runs, and the plans that it may launch."""
+    impls = IMPLS[type(workload)]
+    able = [name for name, impl in impls.items() if gpu.architecture in impl.architectures]
+    name = _impl_name(workload, gpu, choice) or able[0]
+    if name not in impls:
+        raise unknown("`impl`", name, able)
+    if name not in able:
+        raise InputError(f"`impl` {name} does not run on {gpu.name}; choose from {', '.join(able)}")
+    return name, impls[name].plans(workload, gpu, choice)
+
+
+def _impl_name(workload: Workload, gpu: Gpu, choice: KernelChoice) -> str | None:
+    """The name asked for, as this GPU knows it. None leaves it to the first that the GPU can run."""
+    name = choice.impl and choice.impl.strip().lower()
+    if not isinstance(workload, Attention):
+        return None if name in VENDOR_GEMM_NAMES else name
+    if not name:
+        return "triton" if choice.has_tiles else gpu.arch.default_impl
+    return AMD_ATTENTION_NAMES.get(name, name) if gpu.arch.vendor == "amd" else name

@@ -1,0 +1,44 @@
+"""What a user asks of the kernel. Whatever is left as None is the library's own choice."""
+
+from dataclasses import dataclass
+
+from tilecast.errors import require_choice, require_sizes
+
+ENGINES = ("vllm", "sglang")
+SPLIT_POLICIES = ("fa2", "fa3", "sequence-aware", "best")
+TILE_OPTIONS = ("block_m", "block_n", "stages", "warps", "regs")
+
+
+@dataclass(frozen=True)
+class KernelChoice:
+    impl: str | None = None
+    engine: str | None = None
+    page_size: int | None = None
+    splits: int | None = None
+    split_policy: str | None = None
+    block_m: int | None = None
+    block_n: int | None = None
+    stages: int | None = None
+    warps: int | None = None
+    regs: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("page_size", "splits", *TILE_OPTIONS):
+            if (size := getattr(self, name)) is not None:
+                require_sizes(**{name: size})
+        if self.split_policy is not None:
+            require_choice("split_policy", self.split_policy, SPLIT_POLICIES)
+        if self.engine is not None:
+            object.__setattr__(self, "engine", parse_engine(self.engine))
+
+    @property
+    def has_tiles(self) -> bool:
+        return bool(self.block_m or self.block_n or self.stages or self.warps or self.regs)
+
+
+def parse_engine(text: str) -> str:
+    """An engine's name without its version: "vLLM-0.14" is vllm."""
+    name = text.strip().lower()
+    name = next((engine for engine in ENGINES if name.startswith(engine)), name)
+    require_choice("engine", name, ENGINES)
+    return name

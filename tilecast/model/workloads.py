@@ -1,0 +1,199 @@
+"""The maths to be done. A workload knows nothing of GPUs or libraries.
+
+Each has useful `flops`, the `min_bytes` that any kernel must move, and the `kind` under which its accuracy is kept.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from tilecast.errors import InputError, require_choice, require_sizes
+from tilecast.model.dtypes import ELEMENT_BYTES, output_bytes
+
+PHASES = ("prefill", "decode", "backward")
+BACKWARD_FLOPS = 2.5  # five products against the forward pass's two
+
+
+class Sequences(NamedTuple):
+    """The sequences of a batch that have one length."""
+
+    batch: int
+    kv_len: int
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One attention call. Masks align to the last key, and `kv_len` includes the new tokens."""
+
+    sequences: tuple[Sequences, ...]
+    q_heads: int
+    kv_heads: int
+    head_dim: int
+    v_head_dim: int
+    q_len: int = 1
+    phase: str = "decode"
+    causal: bool = False
+    window: int = 0  # keys that a query sees, its own included; 0 is none
+    dtype: str = "bf16"
+    kv_dtype: str = "bf16"
+    latent: bool = False  # MLA: V is a slice of K's row, so the cache holds K alone
+
+    def __post_init__(self) -> None:
+        if not self.sequences:
+            raise InputError("`kv_lens` must hold at least one length")
+        for batch, kv_len in self.sequences:
+            require_sizes(batch=batch, kv_len=kv_len)
+        require_sizes(q_heads=self.q_heads, kv_heads=self.kv_heads, q_len=self.q_len)
+        require_sizes(head_dim=self.head_dim, v_head_dim=self.v_head_dim)
+        require_sizes(0, window=self.window)
+        require_choice("phase", self.phase, PHASES)
+        if self.q_heads % self.kv_heads:
+            raise InputError(f"`q_heads` ({self.q_heads}) must be a multiple of `kv_heads` ({self.kv_heads})")
+        if self.masked and self.q_len > (shortest := min(kv_len for _, kv_len in self.sequences)):
+            raise InputError(
+                f"with a mask, `q_len` ({self.q_len}) cannot exceed `kv_len` ({shortest}), "
+                "which includes the new tokens"
+            )
+
+    @property
+    def batch(self) -> int:
+        return sum(batch for batch, _ in self.sequences)
+
+    @property
+    def kv_len(self) -> int:
+        """The longest sequence's."""
+        return max(kv_len for _, kv_len in self.sequences)
+
+    @property
+    def group(self) -> int:
+        """Query heads that share a KV head."""
+        return self.q_heads // self.kv_heads
+
+    @property
+    def masked(self) -> bool:
+        """Whether a query is blind to later keys. A window implies it."""
+        return self.causal or self.window > 0
+
+    @property
+    def kind(self) -> str:
+        return self.phase
+
+    @property
+    def flops(self) -> float:
+        scores = sum(batch * self._scores(kv_len) for batch, kv_len in self.sequences)
+        forward = 2.0 * self.q_heads * scores * (self.head_dim + self.v_head_dim)
+        return forward * BACKWARD_FLOPS if self.phase == "backward" else forward
+
+    @property
+    def key_bytes(self) -> float:
+        """One token's K and V in one head."""
+        return ELEMENT_BYTES[self.kv_dtype] * (self.head_dim + (0 if self.latent else self.v_head_dim))
+
+    @property
+    def kv_bytes(self) -> float:
+        """The keys and values that some query sees."""
+        keys = sum(batch * self.keys_seen(kv_len) for batch, kv_len in self.sequences)
+        return keys * self.kv_heads * self.key_bytes
+
+    @property
+    def q_bytes(self) -> float:
+        return self.batch * self.q_len * self.q_heads * self.head_dim * ELEMENT_BYTES[self.dtype]
+
+    @property
+    def out_bytes(self) -> float:
+        return self.batch * self.q_len * self.q_heads * self.v_head_dim * output_bytes(self.dtype)
+
+    @property
+    def min_bytes(self) -> float:
+        forward = self.q_bytes + self.kv_bytes + self.out_bytes
+        return 2 * forward if self.phase == "backward" else forward  # each tensor and its gradient
+
+    def keys_seen(self, kv_len: int) -> int:
+        return min(kv_len, self.window + self.q_len - 1) if self.window else kv_len
+
+    def _scores(self, kv_len: int) -> int:
+        """Unmasked scores in one head of one sequence."""
+        if not self.masked:
+            return self.q_len * kv_len
+        reach = min(self.window or kv_len, kv_len)
+        first = kv_len - self.q_len + 1  # keys before and at the first query
+        short = max(0, reach - first)  # queries that see fewer than `reach` keys
+        return self.q_len * reach - short * (short + 1) // 2
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """`batch` products of an m x k activation and an n x k weight."""
+
+    m: int
+    n: int
+    k: int
+    dtype: str = "bf16"
+    weight_dtype: str = "bf16"
+    batch: int = 1
+
+    def __post_init__(self) -> None:
+        require_sizes(m=self.m, n=self.n, k=self.k, batch=self.batch)
+
+    @property
+    def kind(self) -> str:
+        return "16-bit" if ELEMENT_BYTES[self.weight_dtype] == 2 else self.weight_dtype
+
+    @property
+    def flops(self) -> float:
+        return 2.0 * self.batch * self.m * self.n * self.k
+
+    @property
+    def input_bytes(self) -> float:
+        return self.batch * self.m * self.k * ELEMENT_BYTES[self.dtype]
+
+    @property
+    def weight_bytes(self) -> float:
+        return self.batch * self.n * self.k * ELEMENT_BYTES[self.weight_dtype]
+
+    @property
+    def out_bytes(self) -> float:
+        return self.batch * self.m * self.n * output_bytes(self.dtype)
+
+    @property
+    def min_bytes(self) -> float:
+        return self.input_bytes + self.weight_bytes + self.out_bytes
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    """One pass over `rows` tokens: a norm, RoPE, an activation, a cast."""
+
+    name: str
+    rows: int
+    read_bytes: float
+    write_bytes: float
+    flops: float = 0.0
+    exps: float = 0.0
+    reduces: bool = False  # each row is summed before it is written, as in a norm
+
+    dtype = "fp32"
+    kind = "elementwise"
+
+    @property
+    def min_bytes(self) -> float:
+        return self.read_bytes + self.write_bytes
+
+
+@dataclass(frozen=True)
+class Collective:
+    """An exchange among the GPUs of one node. `bytes` is the whole buffer, as nccl-tests counts it."""
+
+    op: Literal["allreduce", "allgather", "reducescatter", "alltoall", "send"]
+    gpus: int
+    bytes: float
+
+    dtype = "fp32"
+    flops = 0.0
+
+    @property
+    def kind(self) -> str:
+        return self.op
+
+    @property
+    def min_bytes(self) -> float:
+        return self.bytes
