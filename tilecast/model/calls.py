@@ -1,5 +1,6 @@
 """The predictions for one call, with the arguments and defaults of the commands that share their names."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 
@@ -7,10 +8,11 @@ from tilecast.errors import InputError, require_choice, require_sizes
 from tilecast.hw_profiles import GpuLike, load_gpu
 from tilecast.model.dtypes import parse_dtype
 from tilecast.model.estimate import Estimate
+from tilecast.model.launch import ceil_div
 from tilecast.model.occupancy import Occupancy, occupancy_of
 from tilecast.model.predict import predict
 from tilecast.model.schedules.choice import KernelChoice
-from tilecast.model.workloads import Attention, Gemm, Sequences
+from tilecast.model.workloads import Attention, Collective, Experts, Gemm, Sequences
 
 
 def attention(
@@ -80,6 +82,37 @@ def gemm(
     dtype = parse_dtype(dtype)
     workload = Gemm(m, n, k, dtype, parse_dtype(weight_dtype, "weight_dtype") if weight_dtype else dtype)
     return predict(workload, load_gpu(gpu), KernelChoice(impl), is_warm(cache))
+
+
+def experts(
+    *,
+    gpu: GpuLike,
+    tokens: int,
+    hidden: int,
+    inter: int,
+    experts: int,
+    topk: int,
+    tp: int = 1,
+    ep: int = 1,
+    routing: str = "uniform",
+    dtype: str = "bf16",
+    weight_dtype: str | None = None,
+    impl: str | None = None,
+    cache: str = "cold",
+) -> Estimate:
+    """One GPU's share of a gated expert layer: `inter` / `tp` of the width of `experts` / `ep` experts."""
+    require_sizes(inter=inter, tp=tp)
+    dtype = parse_dtype(dtype)
+    weight_dtype = parse_dtype(weight_dtype, "weight_dtype") if weight_dtype else dtype
+    workload = Experts(tokens, hidden, ceil_div(inter, tp), experts, topk, routing, dtype, weight_dtype, ep)
+    return predict(workload, load_gpu(gpu), KernelChoice(impl), is_warm(cache))
+
+
+def collective(*, gpu: GpuLike, op: str, gpus: int, bytes: int, impl: str | None = None) -> Estimate:
+    """One exchange among `gpus` GPUs of a node. `bytes` is the whole buffer, as nccl-tests counts it."""
+    require_sizes(bytes=bytes)
+    workload = Collective(re.sub(r"[-_\s]", "", op.lower()), gpus, bytes)
+    return predict(workload, load_gpu(gpu), KernelChoice(impl))
 
 
 def occupancy(*, gpu: GpuLike, threads: int, regs: int = 0, smem_bytes: int = 0) -> Occupancy:

@@ -4,11 +4,13 @@ Each has useful `flops`, the `min_bytes` that any kernel must move, and the `kin
 """
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from tilecast.errors import InputError, require_choice, require_sizes
 from tilecast.model.dtypes import ELEMENT_BYTES, output_bytes
+from tilecast.model.routing import parse_routing, row_tiles
 
+COLLECTIVES = ("allreduce", "allgather", "reducescatter", "alltoall", "send")
 PHASES = ("prefill", "decode", "backward")
 BACKWARD_FLOPS = 2.5  # five products against the forward pass's two
 
@@ -180,15 +182,74 @@ class Elementwise:
 
 
 @dataclass(frozen=True)
+class Experts:
+    """The routed experts of one layer, on one of `ep` GPUs that each hold a share of them.
+
+    `tokens` counts those of all `ep` GPUs, and `inter` is the width of an expert that this GPU holds.
+    """
+
+    tokens: int
+    hidden: int
+    inter: int
+    experts: int
+    topk: int
+    routing: str = "uniform"
+    dtype: str = "bf16"
+    weight_dtype: str = "bf16"
+    ep: int = 1
+
+    kind = "experts"
+
+    def __post_init__(self) -> None:
+        require_sizes(tokens=self.tokens, hidden=self.hidden, inter=self.inter)
+        require_sizes(experts=self.experts, topk=self.topk, ep=self.ep)
+        object.__setattr__(self, "routing", parse_routing(self.routing))
+        for name, count in (("topk", self.topk), ("ep", self.ep)):
+            if count > self.experts:
+                raise InputError(f"`{name}` ({count}) cannot exceed `experts` ({self.experts})")
+
+    @property
+    def rows(self) -> float:
+        """Pairs of a token and one of this GPU's experts. The step waits for a GPU that has some."""
+        return max(1.0, self.tokens * self.topk / self.ep)
+
+    @property
+    def touched(self) -> float:
+        """This GPU's experts that get a token, and so have their weights read."""
+        return self.row_tiles(self.tokens)
+
+    def row_tiles(self, block_m: int) -> float:
+        """Tiles of rows, once each expert's are padded to a multiple of `block_m`."""
+        return max(1.0, row_tiles(self.routing, self.tokens, self.experts, self.topk, block_m) / self.ep)
+
+    @property
+    def flops(self) -> float:
+        return 2.0 * self.rows * 3 * self.hidden * self.inter  # gate, up and down
+
+    @property
+    def weight_bytes(self) -> float:
+        return self.touched * 3 * self.hidden * self.inter * ELEMENT_BYTES[self.weight_dtype]
+
+    @property
+    def min_bytes(self) -> float:
+        token_bytes = self.hidden * (ELEMENT_BYTES[self.dtype] + output_bytes(self.dtype))
+        return self.weight_bytes + min(self.tokens, self.rows) * token_bytes
+
+
+@dataclass(frozen=True)
 class Collective:
     """An exchange among the GPUs of one node. `bytes` is the whole buffer, as nccl-tests counts it."""
 
-    op: Literal["allreduce", "allgather", "reducescatter", "alltoall", "send"]
+    op: str
     gpus: int
     bytes: float
 
     dtype = "fp32"
     flops = 0.0
+
+    def __post_init__(self) -> None:
+        require_choice("op", self.op, COLLECTIVES)
+        require_sizes(2, gpus=self.gpus)
 
     @property
     def kind(self) -> str:
@@ -197,3 +258,13 @@ class Collective:
     @property
     def min_bytes(self) -> float:
         return self.bytes
+
+    @property
+    def passes(self) -> int:
+        """An all-reduce is a reduce-scatter and then an all-gather."""
+        return 2 if self.op == "allreduce" else 1
+
+    @property
+    def sent_bytes(self) -> float:
+        """What each GPU sends: at each pass, all of the buffer but its own share."""
+        return self.bytes if self.op == "send" else self.passes * self.bytes * (1 - 1 / self.gpus)

@@ -8,9 +8,9 @@ from tilecast.hw_profiles import Gpu
 from tilecast.hw_profiles.architectures import ARCHITECTURES
 from tilecast.model.estimate import Workload
 from tilecast.model.launch import Plan
-from tilecast.model.schedules import fa2
+from tilecast.model.schedules import collective, elementwise, experts, fa2, gemm
 from tilecast.model.schedules.choice import KernelChoice
-from tilecast.model.workloads import Attention
+from tilecast.model.workloads import Attention, Collective, Elementwise, Experts, Gemm
 
 Schedule = Callable[[Any, Gpu, KernelChoice], Iterable[Plan]]
 
@@ -27,6 +27,14 @@ class Impl(NamedTuple):
 IMPLS: dict[type, dict[str, Impl]] = {
     Attention: {
         "fa2": Impl(fa2.plans, NVIDIA),
+    },
+    Gemm: {"cublas": Impl(gemm.plans, NVIDIA), "hipblaslt": Impl(gemm.plans, AMD)},
+    Elementwise: {"elementwise": Impl(elementwise.plans)},
+    Experts: {"aiter": Impl(experts.plans, ("cdna3",)), "triton": Impl(experts.plans)},
+    Collective: {
+        "nccl": Impl(collective.nccl_plans, NVIDIA),
+        "rccl": Impl(collective.nccl_plans, AMD),
+        "vllm": Impl(collective.vllm_plans),
     },
 }
 
@@ -49,8 +57,10 @@ def schedule(workload: Workload, gpu: Gpu, choice: KernelChoice) -> tuple[str, I
 def _impl_name(workload: Workload, gpu: Gpu, choice: KernelChoice) -> str | None:
     """The name asked for, as this GPU knows it. None leaves it to the first that the GPU can run."""
     name = choice.impl and choice.impl.strip().lower()
-    if not isinstance(workload, Attention):
+    if isinstance(workload, Gemm):
         return None if name in VENDOR_GEMM_NAMES else name
+    if not isinstance(workload, Attention):
+        return None if name in ("nccl", "rccl") and isinstance(workload, Collective) else name
     if not name:
         return "triton" if choice.has_tiles else gpu.arch.default_impl
     return AMD_ATTENTION_NAMES.get(name, name) if gpu.arch.vendor == "amd" else name
