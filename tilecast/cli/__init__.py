@@ -1,0 +1,5 @@
+"""The `tilecast` command: parse, call, render."""
+
+from tilecast.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,97 @@
+"""The list of commands, and how a run ends: bad input is one line on standard error and exit status 2."""
+
+import gc
+import io
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Annotated, Any, NoReturn
+
+import typer
+from typer.core import TyperGroup
+
+from tilecast import __version__
+from tilecast.cli.options import flag
+from tilecast.cli.terminal import note
+from tilecast.errors import InputError, unknown
+
+# Each command's module in this package, which has a function of the same name, and its section of the help.
+# Only the command that runs is imported and built.
+COMMANDS = {
+    "attention": ("calls", "One kernel"),
+}
+
+HELP = """Predict what attention and LLM decoding cost on a GPU, and why.
+
+Numbers and names take lists and ranges: 1,8,32 or 10..49 or 1k..128k:x2. Try:
+
+tilecast decode llama-3.1-8b --gpu a100,h100,mi300x --context 4k"""
+
+BAD_INPUT, INTERRUPTED, CLOSED_PIPE = 2, 130, 141  # the last two as a shell reports their signals
+
+
+class Commands(TyperGroup):
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        if cmd_name not in COMMANDS:
+            if ctx.resilient_parsing:  # the shell is completing a word
+                return None
+            raise unknown("command", cmd_name, COMMANDS)
+        module, section = COMMANDS[cmd_name]
+        single = typer.Typer(add_completion=False)
+        single.command(cmd_name, rich_help_panel=section)(
+            getattr(import_module(f"tilecast.cli.{module}"), cmd_name)
+        )
+        return typer.main.get_command(single)
+
+
+app = typer.Typer(cls=Commands, help=HELP, context_settings={"help_option_names": ["-h", "--help"]})
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tilecast {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _tilecast(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version and exit.", callback=_print_version, is_eager=True),
+    ] = False,
+) -> None:
+    pass
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run one command line and return its exit status."""
+    try:
+        status = typer.main.get_command(app).main(arguments or ["--help"], "tilecast", standalone_mode=False)
+        sys.stdout.flush()
+    except InputError as error:
+        return _refuse(error.spelled(flag))
+    except typer.TyperException as error:
+        return _refuse(error.format_message())
+    except (KeyboardInterrupt, typer.Abort):
+        return INTERRUPTED
+    return status if isinstance(status, int) else 0
+
+
+def main() -> NoReturn:
+    gc.freeze()  # what is imported by now is never garbage, and scanning it at exit is a tenth of a short run
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        sys.exit(run(sys.argv[1:]))
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails again
+        sys.exit(CLOSED_PIPE)
+
+
+def _refuse(message: str) -> int:
+    note(f"error: {message}")
+    return BAD_INPUT

@@ -1,0 +1,175 @@
+"""The flags that commands share, and the decorator that gives a command a flag for each input of a call."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tilecast.errors import InputError, require_choice, require_sizes
+from tilecast.hw_profiles import gpu_names
+from tilecast.hw_profiles.figures import DIMENSIONS
+from tilecast.tables.inputs import INPUTS
+from tilecast.tables.kinds import REQUIRED
+from tilecast.tables.sweep import Sweep, parse_gpus, parse_overrides
+
+FORMATS = ("table", "json", "csv")
+
+
+def flag(name: str) -> str:
+    return "MODEL" if name == "model" else "--" + name.replace("_", "-")
+
+
+def _option(*names: str, section: str, choices: Iterable[str] = (), **settings: Any) -> Any:
+    def complete(incomplete: str) -> list[str]:
+        done, comma, last = incomplete.rpartition(",")
+        return [done + comma + choice for choice in choices if choice.startswith(last)]
+
+    return typer.Option(
+        *names, rich_help_panel=section, autocompletion=complete if choices else None, **settings
+    )
+
+
+_GPU_HELP = "A name from `tilecast gpus`, a100, h100, or a TOML file."
+_SET_HELP = "Change a figure that `tilecast gpus` shows: sms=64, l2_capacity=100MiB, hbm_bandwidth=2x."
+_FIGURES = [f"{name}=" for name in DIMENSIONS]
+
+GpuOption = Annotated[
+    str | None, _option("--gpu", section="GPU", choices=gpu_names(), metavar="GPU", help=_GPU_HELP)
+]
+SetOption = Annotated[
+    list[str] | None,
+    _option("--set", section="GPU", choices=_FIGURES, metavar="FIGURE=VALUE", help=_SET_HELP),
+]
+FormatOption = Annotated[
+    str, _option("--format", section="Output", choices=FORMATS, metavar="FORMAT", help="table, json or csv.")
+]
+
+
+def _output(*names: str, **settings: Any) -> Any:
+    return _option(*names, section="Output", **settings)
+
+
+@dataclass(frozen=True)
+class View:
+    """How answers are shown. Each field is a flag."""
+
+    format: FormatOption = "table"
+    sort: Annotated[
+        str | None,
+        _output(metavar="KEY", help="Order by a key, smallest first; -KEY puts the largest first."),
+    ] = None
+    top: Annotated[int | None, _output(metavar="N", help="Keep the first N; without --sort, the best N.")] = (
+        None
+    )
+    explain: Annotated[bool, _output("--explain", help="Show the working.")] = False
+    keep_going: Annotated[
+        bool, _output("--keep-going", help="Mark a row that cannot be answered, and answer the rest.")
+    ] = False
+    output: Annotated[
+        Path | None, _output("--output", "-o", metavar="FILE", help="Also draw the answer: PNG, SVG or PDF.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "format", self.format.strip().lower())
+        require_choice("format", self.format, FORMATS)
+        if self.top is not None:
+            require_sizes(top=self.top)
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Put an argument's name in front of an error that does not have it."""
+    try:
+        yield
+    except InputError as error:
+        raise (error if name in error.inputs else InputError(f"`{name}`: {error}")) from None
+
+
+def parse_sweep(flags: Mapping[str, Any]) -> Sweep:
+    """The sweep that these flags' texts describe. Flags that were left out have no axis."""
+    axes: dict[str, Any] = {}
+    for name, given in flags.items():
+        with naming(name):
+            if given is None or given is False:
+                continue
+            if name == "gpu":
+                axes[name] = parse_gpus(_joined(given))
+            elif name == "set":
+                axes |= parse_overrides(given)
+            else:
+                axes[name] = [True] if given is True else INPUTS[name].parse_list(_joined(given))
+    sweep = Sweep(axes)
+    if "gpu" in axes:
+        with naming("set"):
+            next(iter(sweep))
+    return sweep
+
+
+def sweeps(defaults: Mapping[str, Any], gpu: str | None = "h100") -> Callable[[Callable[..., None]], Any]:
+    """Give a command --gpu, --set and a flag for each input in `defaults`, which reach it as `sweep`.
+
+    A parameter called `view` becomes the flags of a View. The others stay as typer reads them.
+    """
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        own = dict(inspect.signature(command).parameters)
+        del own["sweep"]
+        shown = inspect.signature(View).parameters if own.pop("view", None) else {}
+        swept = [
+            *(_parameter(name, default) for name, default in defaults.items()),
+            _keyword("gpu", GpuOption, gpu),
+            _keyword("set", SetOption, None),
+        ]
+
+        @functools.wraps(command)
+        def with_flags(ctx: typer.Context, **flags: Any) -> None:
+            # The context holds flags in the order in which they were typed; a model comes before them all.
+            typed = sorted(ctx.params, key=lambda name: name != "model")
+            sweep = parse_sweep({name: flags.pop(name) for name in typed if name in swept_names})
+            if shown:
+                flags["view"] = View(**{name: flags.pop(name) for name in shown})
+            command(sweep=sweep, **flags)
+
+        swept_names = {parameter.name for parameter in swept}
+        parameters = [_keyword("ctx", typer.Context), *swept, *shown.values(), *own.values()]
+        parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+        vars(with_flags)["__signature__"] = inspect.Signature(parameters)
+        with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return with_flags
+
+    return decorate
+
+
+def _parameter(name: str, default: Any) -> inspect.Parameter:
+    """An input's flag. It is None unless given, so that the call's own default applies."""
+    one = INPUTS[name]
+    absent = REQUIRED if default is REQUIRED else None
+    if name == "model":
+        argument = typer.Argument(metavar=one.metavar, help=one.help, show_default=False)
+        return _keyword(name, Annotated[str | None, argument], absent)
+    if one.is_switch:
+        return _keyword(name, Annotated[bool, _option(flag(name), section=one.section, help=one.help)], False)
+    shown = str(default) if default and default is not REQUIRED else False
+    option = _option(
+        flag(name),
+        section=one.section,
+        choices=one.choices,
+        metavar=one.metavar,
+        help=one.help,
+        show_default=shown,
+    )
+    return _keyword(name, Annotated[list[str] | None, option], absent)
+
+
+def _keyword(name: str, annotation: Any, default: Any = REQUIRED) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _joined(given: str | list[str]) -> str:
+    """A flag that is repeated adds to its list."""
+    return given if isinstance(given, str) else ",".join(given)

@@ -1,0 +1,55 @@
+"""Figures as a reader wants them: three digits and a unit. Sentences, tables and plots all use these."""
+
+from collections.abc import Sequence
+
+_TIMES = (("µs", 1), ("ms", 1e3), ("s", 1e6))
+_SIZES = (("B", 1), ("KiB", 2**10), ("MiB", 2**20), ("GiB", 2**30), ("TiB", 2**40))
+_PREFIXES = (("", 1), ("k", 1e3), ("M", 1e6), ("G", 1e9), ("T", 1e12), ("P", 1e15))
+
+
+def digits(value: float) -> str:
+    """Three significant digits, or every digit of the whole part: 0.0123, 1.20, 45.6, 7,890."""
+    if abs(value) >= 1e15:
+        return f"{value:.3g}"
+    if abs(value) >= 99.95:
+        return f"{value:,.0f}"
+    return f"{value:#.3g}" if value else "0"
+
+
+def duration(us: float) -> str:
+    unit, scale = _unit(us, _TIMES)
+    return f"{us:.2f} {unit}" if 0 < abs(us) < 1 else f"{digits(us / scale)} {unit}"
+
+
+def span(low_us: float, high_us: float) -> str:
+    """Both ends in one unit: 5.80-6.41 ms."""
+    unit, scale = _unit(high_us, _TIMES)
+    return f"{digits(low_us / scale)}-{digits(high_us / scale)} {unit}"
+
+
+def size(size_bytes: float) -> str:
+    unit, scale = _unit(size_bytes, _SIZES)
+    return f"{size_bytes:.0f} B" if scale == 1 else f"{digits(size_bytes / scale)} {unit}"
+
+
+def metric(value: float, unit: str) -> str:
+    """With a decimal prefix: 3.35 TB/s, 650 TFLOP/s."""
+    prefix, scale = _unit(value, _PREFIXES)
+    return f"{digits(value / scale)} {prefix}{unit}"
+
+
+def percent(share: float) -> str:
+    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+
+
+def counted(count: float, noun: str) -> str:
+    return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(words: Sequence[str], conjunction: str = "and") -> str:
+    return f"{', '.join(words[:-1])} {conjunction} {words[-1]}" if len(words) > 1 else "".join(words)
+
+
+def _unit(value: float, units: Sequence[tuple[str, float]]) -> tuple[str, float]:
+    """The smallest unit in which the value rounds to under 1,000."""
+    return next((unit for unit in units if abs(value) < 999.5 * unit[1]), units[-1])

@@ -1,0 +1,1 @@
+"""Users' tables and sweeps in, CSV and JSON out."""

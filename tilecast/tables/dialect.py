@@ -1,0 +1,110 @@
+"""CSV as people save it: find the encoding, the delimiter, the header and the decimal mark."""
+
+import codecs
+import csv
+import io
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import count
+from typing import NamedTuple
+
+from tilecast.errors import InputError
+from tilecast.files import encoding_of
+
+MAX_LINE_CHARS = 100_000
+DELIMITERS = ",;\t|"
+
+_GROUP_MARKS = re.compile(r"(?<=\d)[ '\u2019\u00a0\u202f\u2009](?=\d{3}(?!\d))")
+_ONE_MARK_THREE_DIGITS = re.compile(r"[-+]?[1-9]\d{0,2}([.,])(\d{3})")
+_GROUPED = {
+    mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:[{mark}]\d{{2,3}})*[{mark}]\d{{3}}(?![\d{mark}])")
+    for mark in ".,"
+}
+
+# Excel's plain "CSV" is in the Windows code page. Every name and number that is read is ASCII either way.
+codecs.register_error(
+    "tilecast.windows",
+    lambda error: (error.object[error.start : error.end].decode("cp1252", "replace"), error.end),  # type: ignore[attr-defined]
+)
+
+
+class Header(NamedTuple):
+    skipped_lines: int
+    delimiter: str
+
+
+def lines_of(stream: io.BufferedReader) -> Iterator[str]:
+    start = stream.peek(4)
+    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise InputError("this is a workbook or an archive; save the sheet as CSV")
+    text = io.TextIOWrapper(stream, encoding_of(start), errors="tilecast.windows", newline="")
+    for number in count(1):
+        line = text.readline(MAX_LINE_CHARS + 1)
+        if not line:
+            return
+        if len(line) > MAX_LINE_CHARS:
+            raise InputError(f"line {number} is over the limit of {MAX_LINE_CHARS:,} characters")
+        if "\0" in line:
+            raise InputError("this is not UTF-8 text, nor UTF-16 with its mark; save it as CSV in UTF-8")
+        yield line.lstrip("\ufeff")
+
+
+def column_name(title: str) -> str:
+    """A title as an input's name: "Q Heads" and "--q-heads" are q_heads; "Time (µs)" is time_us."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", title).lower().replace("µ", "u").replace("\u03bc", "u")
+    return "_".join(re.findall(r"[^\W_]+|%", words))
+
+
+def find_header(lines: Sequence[str], known: Collection[str]) -> Header:
+    """The line and delimiter that give the most known column names, so that a title above is passed over."""
+
+    def names_found(header: Header) -> int:
+        titles = lines[header.skipped_lines].split(header.delimiter)
+        return len({column_name(title) for title in titles}.intersection(known))
+
+    return max((Header(i, mark) for i in range(len(lines)) for mark in DELIMITERS), key=names_found)
+
+
+def split_rows(lines: Iterable[str], header: Header) -> Iterator[tuple[int, list[str]]]:
+    """Each row that holds anything, with the number of its first line. `lines` starts at the header."""
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
+    while True:
+        line = header.skipped_lines + reader.line_num + 1
+        try:
+            cells = next(reader, None)
+        except csv.Error:
+            raise InputError(f"line {line} opens a quote that is never closed") from None
+        if cells is None:
+            return
+        filled = [cell for cell in cells if cell.strip()]
+        if filled and not (len(filled) == 1 and cells[0].startswith("#")):
+            yield line, cells
+
+
+def decimal_mark(numbers: Iterable[str], delimiter: str) -> str | None:
+    """The mark that the first number which can be read only one way uses; else the delimiter's usual one."""
+    for number in numbers:
+        marks = re.findall(r"[.,]", number)
+        if marks and marks.count(marks[-1]) == 1 and not _ONE_MARK_THREE_DIGITS.fullmatch(number.strip()):
+            return str(marks[-1])
+    return None if delimiter == ";" else "."
+
+
+def plain_number(text: str, mark: str | None, whole: bool) -> str:
+    """A number with a decimal point and no thousands separators: "4,096" is 4096 and "56,42" is 56.42."""
+    text = _GROUP_MARKS.sub("", text)
+    if either := _ONE_MARK_THREE_DIGITS.fullmatch(text):
+        if whole and (either[2] != "000" or mark is None):
+            return text.replace(either[1], "")
+        if mark is None and either[1] == ".":
+            raise InputError(
+                f"{text} could be {text.replace('.', '')} or a fraction; write it as one of them"
+            )
+    decimal, group = (".", ",") if mark == "." else (",", ".")
+    if _GROUPED[group].match(text):
+        return text.replace(group, "").replace(decimal, ".")
+    return (
+        text.replace(decimal, "")
+        if whole and _GROUPED[decimal].fullmatch(text) and text.count(decimal) > 1
+        else text.replace(",", ".")
+    )

@@ -1,0 +1,81 @@
+"""Lists and ranges: 1,8,32 and 10..49 and 1k..128k:x2."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from itertools import chain, count, islice, takewhile
+from typing import TypeVar
+
+from tilecast.errors import InputError
+from tilecast.tables.values import parse_number, parse_whole
+
+MAX_POINTS = 100_000
+MAX_SEQUENCES = 2**20
+
+_TIMES = re.compile(r"[x*\N{MULTIPLICATION SIGN}]", re.IGNORECASE)
+Number = TypeVar("Number", int, float)
+
+
+def items_of(text: str) -> list[str]:
+    """The items of a list, which commas separate."""
+    items = [item.strip() for item in text.split(",") if item.strip()]
+    if not items:
+        raise InputError("give at least one value")
+    return items
+
+
+def parse_numbers(text: str, parse: Callable[[str], Number]) -> list[Number]:
+    """Every value of a list whose items may be ranges, in order."""
+    if grouped := re.search(r"\d+,0\d\d\b", text):
+        raise InputError(f"commas separate values, so write {grouped[0]} as {grouped[0].replace(',', '')}")
+    values = chain.from_iterable(
+        _range(item, parse) if ".." in item else [parse(item)] for item in items_of(text)
+    )
+    numbers = list(islice(values, MAX_POINTS + 1))
+    if len(numbers) > MAX_POINTS:
+        raise InputError(f"{text[:80]} has over {MAX_POINTS:,} values; add a step, as in 1k..128k:x2")
+    return numbers
+
+
+def parse_lengths(text: str) -> tuple[int, ...]:
+    """An uneven batch: 31x512,1x64k is 31 sequences of 512 and one of 65,536."""
+    lengths: list[int] = []
+    for item in items_of(re.sub(r"[;+]", ",", text)):
+        *times, length = _TIMES.split(item, maxsplit=1)
+        copies = parse_whole(times[0]) if times else 1
+        if not 1 <= copies <= MAX_SEQUENCES - len(lengths):
+            raise InputError(f"{item[:80]!r}: a batch holds 1 to {MAX_SEQUENCES:,} sequences of each length")
+        lengths += [parse_whole(length)] * copies
+    return tuple(lengths)
+
+
+def _range(text: str, parse: Callable[[str], Number]) -> Iterator[Number]:
+    """FIRST..LAST, both included; then :STEP to add at each step, or :xFACTOR to multiply."""
+    ends, colon, step = (part.strip() for part in text.partition(":"))
+    first_text, _, last_text = ends.partition("..")
+    if not first_text or not last_text or last_text.startswith(".") or (colon and not step):
+        raise InputError(f"{text[:80]!r} is not a range such as 10..49, 0..4k:512 or 1k..128k:x2")
+    first, last = parse(first_text.strip()), parse(last_text.strip())
+    if last < first:
+        raise InputError(f"the range {text} is empty; put the smaller end first")
+    if _TIMES.match(step):
+        return _geometric(first, last, parse_number(step[1:]))
+    stride = parse(step) if step else 1
+    if stride <= 0:
+        raise InputError(f"the step of {text} must be positive")
+    return takewhile(lambda value: value <= last, (_like(first, first + stride * i) for i in count()))
+
+
+def _geometric(first: Number, last: Number, factor: float) -> Iterator[Number]:
+    if factor < 1.001 or first <= 0:
+        raise InputError(
+            "a range that multiplies must start above 0 and have a factor above 1, as in 1..64:x2"
+        )
+    steps = math.floor((math.log(last) - math.log(first)) / math.log(factor) + 1e-9)
+    values = (min(last, _like(first, first * factor**i)) for i in range(min(steps, MAX_POINTS) + 1))
+    return iter(dict.fromkeys(values))  # rounding may repeat a whole number
+
+
+def _like(example: Number, value: float) -> Number:
+    """The value as a whole number if `example` is one, else without the noise of 0.1 + 0.2."""
+    return round(value) if isinstance(example, int) else float(f"{value:.12g}")

@@ -1,0 +1,105 @@
+"""A sweep: the product of lists of inputs, GPUs and overrides."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
+from typing import Any, NamedTuple
+
+from tilecast.errors import InputError, unknown
+from tilecast.hw_profiles import Gpu, load_gpu
+from tilecast.hw_profiles.figures import DIMENSIONS
+from tilecast.tables.ranges import MAX_POINTS, items_of, parse_numbers
+from tilecast.tables.values import parse_number, parse_whole
+
+Axes = Mapping[str, Sequence[Any]]
+
+
+class Point(NamedTuple):
+    """One question: a GPU with its overrides applied, and the other arguments of the call."""
+
+    gpu: Gpu
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Values by name: of an input, of `gpu`, or of a GPU's figure. The first name changes slowest."""
+
+    axes: Axes
+
+    def __post_init__(self) -> None:
+        if (points := math.prod(map(len, self.axes.values()))) > MAX_POINTS:
+            flags = " x ".join(f"{len(self.axes[name]):,} {_quoted(name)}" for name in self.varying)
+            raise InputError(f"{flags} make {points:,} points, over the limit of {MAX_POINTS:,}")
+
+    def __len__(self) -> int:
+        return math.prod(map(len, self.axes.values()))
+
+    def __iter__(self) -> Iterator[Point]:
+        for values in product(*self.axes.values()):
+            arguments = dict(zip(self.axes, values, strict=True))
+            changes = tuple((name, arguments.pop(name)) for name in self.axes if name in DIMENSIONS)
+            yield Point(overridden(arguments.pop("gpu"), changes), arguments)
+
+    @property
+    def varying(self) -> list[str]:
+        return [name for name, values in self.axes.items() if len(values) > 1]
+
+    @property
+    def gpus(self) -> list[Gpu]:
+        """Each GPU under each set of overrides."""
+        hardware = {name: values for name, values in self.axes.items() if name == "gpu" or name in DIMENSIONS}
+        return [point.gpu for point in Sweep(hardware)]
+
+    def across_gpus(self) -> Iterator[dict[str, Any]]:
+        """The arguments alone, for a call that takes all of `gpus` at once."""
+        names = [name for name in self.axes if name != "gpu" and name not in DIMENSIONS]
+        return (
+            dict(zip(names, values, strict=True)) for values in product(*map(self.axes.__getitem__, names))
+        )
+
+
+@lru_cache(maxsize=1024)
+def overridden(gpu: Gpu, changes: tuple[tuple[str, str], ...]) -> Gpu:
+    return load_gpu(gpu, dict(changes))
+
+
+def parse_gpus(text: str) -> list[Gpu]:
+    return [load_gpu(name) for name in items_of(text)]
+
+
+def parse_overrides(texts: Iterable[str]) -> dict[str, list[str]]:
+    """The values of each figure in texts such as "sms=64,132" and "l2_capacity=100MiB,hbm_bandwidth=2x"."""
+    overrides: dict[str, list[str]] = {}
+    for text in texts:
+        for setting in re.split(r"[,;\s]\s*(?=[A-Za-z][\w-]*\s*=)", text.strip()):
+            key, _, values = setting.partition("=")
+            name = key.strip().lower().replace("-", "_")
+            if name not in DIMENSIONS:
+                raise unknown("GPU figure", key, DIMENSIONS)
+            if not values.strip():
+                raise InputError(f"give {name} a value or a factor, as in {name}=2x")
+            for item in items_of(values):
+                overrides.setdefault(name, []).extend(_figure_range(item) if ".." in item else [item])
+                if len(overrides[name]) > MAX_POINTS:
+                    raise InputError(f"{name} has over {MAX_POINTS:,} values")
+    return overrides
+
+
+def _figure_range(text: str) -> list[str]:
+    """A range whose ends share a unit: 32..128:x2, 25MiB..100MiB:25MiB, 0.5x..2x:x2."""
+    unit_of_a_number = re.compile(r"(?<=\d) *([A-Za-z/]+)(?=\.\.|:|$)")
+    units = set(unit_of_a_number.findall(text))
+    if units == {"k"}:
+        return [str(value) for value in parse_numbers(text, parse_whole)]
+    if len(units) > 1:
+        raise InputError(f"write both ends of {text[:80]} in one unit")
+    unit = "".join(units)
+    return [f"{value:.12g}{unit}" for value in parse_numbers(unit_of_a_number.sub("", text), parse_number)]
+
+
+def _quoted(name: str) -> str:
+    return name if name in DIMENSIONS else f"`{name}`"
