@@ -18,7 +18,7 @@ Call: TypeAlias = Callable[[], Any]
 
 FEWEST_LAUNCHES, MOST_LAUNCHES = 2, 60
 REPLAYS = 5
-REPLAY_US = 3000.0  # short enough that all the replays end before the power limit lowers the clock
+REPLAY_US = 8000.0  # six replays then end at about the time when the power limit starts to lower the clock
 POOL_BYTES = 8 * 2**30
 EVICTION_BYTES = 256 * 2**20  # twice the largest L2
 ALIGNMENT_BYTES = 512  # as torch's allocator aligns, so that libraries pick their usual kernels
