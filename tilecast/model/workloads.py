@@ -138,7 +138,9 @@ class Gemm:
 
     @property
     def kind(self) -> str:
-        return "16-bit" if ELEMENT_BYTES[self.weight_dtype] == 2 else self.weight_dtype
+        if ELEMENT_BYTES[self.weight_dtype] != ELEMENT_BYTES[self.dtype]:
+            return "mixed"
+        return "16-bit" if ELEMENT_BYTES[self.dtype] == 2 else self.dtype
 
     @property
     def flops(self) -> float:
@@ -198,8 +200,6 @@ class Experts:
     weight_dtype: str = "bf16"
     ep: int = 1
 
-    kind = "experts"
-
     def __post_init__(self) -> None:
         require_sizes(tokens=self.tokens, hidden=self.hidden, inter=self.inter)
         require_sizes(experts=self.experts, topk=self.topk, ep=self.ep)
@@ -207,6 +207,10 @@ class Experts:
         for name, count in (("topk", self.topk), ("ep", self.ep)):
             if count > self.experts:
                 raise InputError(f"`{name}` ({count}) cannot exceed `experts` ({self.experts})")
+
+    @property
+    def kind(self) -> str:
+        return "16-bit" if ELEMENT_BYTES[self.weight_dtype] == 2 else self.weight_dtype
 
     @property
     def rows(self) -> float:

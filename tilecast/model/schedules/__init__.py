@@ -8,7 +8,7 @@ from tilecast.hw_profiles import Gpu
 from tilecast.hw_profiles.architectures import ARCHITECTURES
 from tilecast.model.estimate import Workload
 from tilecast.model.launch import Plan
-from tilecast.model.schedules import collective, elementwise, experts, fa2, gemm
+from tilecast.model.schedules import collective, cudnn, elementwise, experts, fa2, gemm, unfused
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.workloads import Attention, Collective, Elementwise, Experts, Gemm
 
@@ -27,6 +27,8 @@ class Impl(NamedTuple):
 IMPLS: dict[type, dict[str, Impl]] = {
     Attention: {
         "fa2": Impl(fa2.plans, NVIDIA),
+        "cudnn": Impl(cudnn.plans, NVIDIA),
+        "unfused": Impl(unfused.plans),
     },
     Gemm: {"cublas": Impl(gemm.plans, NVIDIA), "hipblaslt": Impl(gemm.plans, AMD)},
     Elementwise: {"elementwise": Impl(elementwise.plans)},

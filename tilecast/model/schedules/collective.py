@@ -14,7 +14,7 @@ DIRECT_MAX_BYTES = 8 << 20
 def nccl_plans(work: Collective, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
     """NCCL keeps the faster of two protocols: one flags each word as it goes, the other fences whole chunks."""
     hops = 1 if work.op in ("alltoall", "send") else work.passes * (work.gpus - 1)
-    yield (_exchange(work, "ring, low latency", "nccl_ll", work.sent_bytes, hops),)
+    yield (_exchange(work, "ring, low latency", "nccl-ll", work.sent_bytes, hops),)
     yield (_exchange(work, "ring", "nccl", work.sent_bytes, hops),)
 
 
@@ -23,9 +23,9 @@ def vllm_plans(work: Collective, gpu: Gpu, choice: KernelChoice) -> Iterator[Pla
     if work.op != "allreduce" or work.bytes >= DIRECT_MAX_BYTES or work.gpus > max(2, gpu.link_gpus):
         yield from nccl_plans(work, gpu, choice)
     elif work.gpus == 2 or work.bytes < (512 << 10 if work.gpus <= 4 else 256 << 10):
-        yield (_exchange(work, "one-shot", "direct_allreduce", (work.gpus - 1) * work.bytes, 1),)
+        yield (_exchange(work, "one-shot", "direct-allreduce", (work.gpus - 1) * work.bytes, 1),)
     else:
-        yield (_exchange(work, "two-shot", "direct_allreduce", work.sent_bytes, 2),)
+        yield (_exchange(work, "two-shot", "direct-allreduce", work.sent_bytes, 2),)
 
 
 def _exchange(work: Collective, algorithm: str, family: str, sent_bytes: float, hops: int) -> Launch:

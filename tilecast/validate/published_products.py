@@ -1,0 +1,66 @@
+"""Other people's timings of GEMMs, expert layers and collectives, and what each source's method does to them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from tilecast.hw_profiles import Gpu
+from tilecast.model.dtypes import ELEMENT_BYTES
+from tilecast.tables.read import Row, read_rows
+from tilecast.validate.fit import Case
+
+SHORT_US = 30  # below this, a source's way of timing weighs as much as the kernel
+SHORT_WEIGHT = 0.5
+AIC_WEIGHT_COPIES = 6  # aiconfigurator cycles through these and never flushes L2
+HOST_TIMED_FLOOR_US = 300  # llmcompass times from the host, which adds about 30 us
+
+# These are scored, but steer no constant, for the reason given.
+GEMM_QUIRKS = {
+    "aic-vllm": "weights never set, so less power drawn",
+    "vidur": "dummy weights",
+    "aiter-tuned": "block-scaled, best of a search",
+}
+
+
+def product_cases(folder: Path) -> Iterator[Case]:
+    """Every usable row of the folder's gemm.csv, moe.csv and collectives.csv."""
+    for name, reader in (("gemm", _gemm), ("moe", _experts), ("collectives", _collective)):
+        if (path := folder / f"{name}.csv").is_file():
+            for row in read_rows(path):
+                if row.gpu and "time_us" in row.measured:
+                    yield from reader(row, row.gpu)
+
+
+def _gemm(row: Row, gpu: Gpu) -> Iterator[Case]:
+    source, dtype, time_us = row.cells["source"], row.arguments["dtype"], row.measured["time_us"]
+    n, k = row.arguments["n"], row.arguments["k"]
+    quirk = GEMM_QUIRKS.get(source)
+    if source == "llmcompass" and time_us < HOST_TIMED_FLOOR_US:
+        return
+    if source.startswith("aic-"):
+        if dtype == "fp8":
+            quirk = "with the activations' quantisation"
+        if time_us < SHORT_US and AIC_WEIGHT_COPIES * n * k * ELEMENT_BYTES[dtype] < gpu.l2_capacity:
+            row = replace(row, arguments={**row.arguments, "cache": "warm"})
+    label = f"GEMM {dtype}, {source}" + (f" ({quirk})" if quirk else "")
+    yield _by_length(_case(row, gpu, label, fold=f"{n} x {k}", fitted=not quirk))
+
+
+def _experts(row: Row, gpu: Gpu) -> Iterator[Case]:
+    layer = " ".join(str(row.arguments[name]) for name in ("hidden", "inter", "experts", "tp"))
+    yield _by_length(_case(row, gpu, f"MoE, {row.cells['source']}", fold=layer))
+
+
+def _collective(row: Row, gpu: Gpu) -> Iterator[Case]:
+    label = f"{row.arguments['op']}, {row.cells['source']}"
+    yield _case(row, gpu, label, fold=f"{row.arguments['bytes']:020}")
+
+
+def _case(row: Row, gpu: Gpu, label: str, fold: str, fitted: bool = True) -> Case:
+    return Case(gpu.name, row.predict, row.measured["time_us"], label, fold, "published", fitted)
+
+
+def _by_length(case: Case) -> Case:
+    if case.measured_us >= SHORT_US:
+        return case
+    return replace(case, label=f"{case.label}, under {SHORT_US} us", weight=SHORT_WEIGHT)
