@@ -2,7 +2,7 @@
 
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu, gpu_names, load_gpu
-from tilecast.model.calls import attention, collective, experts, gemm, occupancy
+from tilecast.model.calls import attention, collective, experts, gemm, mla, occupancy
 from tilecast.model.estimate import Estimate
 from tilecast.model.occupancy import CannotLaunchError, Occupancy
 
@@ -20,5 +20,6 @@ __all__ = [
     "gemm",
     "gpu_names",
     "load_gpu",
+    "mla",
     "occupancy",
 ]

@@ -67,6 +67,48 @@ def attention(
     return predict(workload, load_gpu(gpu), choice, is_warm(cache))
 
 
+def mla(
+    *,
+    gpu: GpuLike,
+    q_heads: int,
+    latent_dim: int = 512,
+    rope_dim: int = 64,
+    batch: int | None = None,
+    q_len: int = 1,
+    kv_len: int | None = None,
+    kv_lens: Iterable[int] | None = None,
+    phase: str = "decode",
+    dtype: str = "bf16",
+    kv_dtype: str | None = None,
+    impl: str | None = None,
+    engine: str | None = None,
+    cache: str = "cold",
+    page_size: int | None = None,
+    splits: int | None = None,
+    split_policy: str | None = None,
+) -> Estimate:
+    """Absorbed latent attention: every head reads one cached row of `latent_dim` + `rope_dim` values a token."""
+    require_sizes(latent_dim=latent_dim)
+    require_sizes(0, rope_dim=rope_dim)
+    require_choice("phase", phase, ("decode", "prefill"))
+    dtype = parse_dtype(dtype)
+    workload = Attention(
+        _sequences(batch, kv_len, kv_lens),
+        q_heads,
+        1,
+        latent_dim + rope_dim,
+        latent_dim,
+        q_len,
+        phase,
+        causal=True,
+        dtype=dtype,
+        kv_dtype=parse_dtype(kv_dtype, "kv_dtype") if kv_dtype else dtype,
+        latent=True,
+    )
+    choice = KernelChoice(impl, engine, page_size, splits, split_policy)
+    return predict(workload, load_gpu(gpu), choice, is_warm(cache))
+
+
 def gemm(
     *,
     gpu: GpuLike,

@@ -8,8 +8,25 @@ from tilecast.hw_profiles import Gpu
 from tilecast.hw_profiles.architectures import ARCHITECTURES
 from tilecast.model.estimate import Workload
 from tilecast.model.launch import Plan
-from tilecast.model.schedules import collective, cudnn, elementwise, experts, fa2, gemm, unfused
+from tilecast.model.schedules import (
+    amd,
+    collective,
+    cudnn,
+    elementwise,
+    engines,
+    experts,
+    fa1,
+    fa2,
+    fa3,
+    fa4,
+    flashinfer,
+    gemm,
+    mla,
+    triton,
+    unfused,
+)
 from tilecast.model.schedules.choice import KernelChoice
+from tilecast.model.schedules.limits import needs_generic_kernel
 from tilecast.model.workloads import Attention, Collective, Elementwise, Experts, Gemm
 
 Schedule = Callable[[Any, Gpu, KernelChoice], Iterable[Plan]]
@@ -26,8 +43,15 @@ class Impl(NamedTuple):
 # For each workload, its implementations by name.
 IMPLS: dict[type, dict[str, Impl]] = {
     Attention: {
+        "fa1": Impl(fa1.plans, NVIDIA),
         "fa2": Impl(fa2.plans, NVIDIA),
+        "fa3": Impl(fa3.plans, ("hopper", "ampere", "ada")),
+        "fa4": Impl(fa4.plans, ("hopper", "blackwell")),
         "cudnn": Impl(cudnn.plans, NVIDIA),
+        "flashinfer": Impl(flashinfer.plans, NVIDIA),
+        "aiter": Impl(amd.aiter_plans, ("cdna2", "cdna3")),
+        "ck": Impl(amd.ck_plans, AMD),
+        "triton": Impl(triton.plans),
         "unfused": Impl(unfused.plans),
     },
     Gemm: {"cublas": Impl(gemm.plans, NVIDIA), "hipblaslt": Impl(gemm.plans, AMD)},
@@ -40,19 +64,29 @@ IMPLS: dict[type, dict[str, Impl]] = {
     },
 }
 
+# Absorbed MLA has kernels of its own.
+LATENT_IMPLS = {
+    "fa3": Impl(mla.fa3_plans, ("hopper",)),
+    "flashmla": Impl(mla.flashmla_plans, ("hopper", "blackwell")),
+    "aiter": Impl(mla.aiter_plans, ("cdna3",)),
+    "triton": Impl(mla.triton_plans),
+}
+
 AMD_ATTENTION_NAMES = {"fa2": "ck", "hip": "aiter", "max": "aiter"}
 VENDOR_GEMM_NAMES = ("cublas", "cutlass", "hipblaslt", "rocblas", "ck", "aiter")
 
 
 def schedule(workload: Workload, gpu: Gpu, choice: KernelChoice) -> tuple[str, Iterable[Plan]]:
     """The name of the implementation that runs, and the plans that it may launch."""
-    impls = IMPLS[type(workload)]
+    impls = LATENT_IMPLS if isinstance(workload, Attention) and workload.latent else IMPLS[type(workload)]
     able = [name for name, impl in impls.items() if gpu.architecture in impl.architectures]
     name = _impl_name(workload, gpu, choice) or able[0]
     if name not in impls:
         raise unknown("`impl`", name, able)
     if name not in able:
         raise InputError(f"`impl` {name} does not run on {gpu.name}; choose from {', '.join(able)}")
+    if choice.engine and isinstance(workload, Attention):
+        return name, engines.whole_call(impls[name].plans, workload, gpu, choice)
     return name, impls[name].plans(workload, gpu, choice)
 
 
@@ -63,6 +97,16 @@ def _impl_name(workload: Workload, gpu: Gpu, choice: KernelChoice) -> str | None
         return None if name in VENDOR_GEMM_NAMES else name
     if not isinstance(workload, Attention):
         return None if name in ("nccl", "rccl") and isinstance(workload, Collective) else name
+    if (
+        workload.latent
+        and choice.in_step
+        and not (name in LATENT_IMPLS and gpu.architecture in LATENT_IMPLS[name].architectures)
+    ):
+        name = None  # a model's `impl` may be one with no MLA kernel
     if not name:
-        return "triton" if choice.has_tiles else gpu.arch.default_impl
+        return (
+            "triton"
+            if needs_generic_kernel(workload, choice)
+            else engines.backend(workload, gpu, choice.engine)
+        )
     return AMD_ATTENTION_NAMES.get(name, name) if gpu.arch.vendor == "amd" else name

@@ -21,6 +21,7 @@ class KernelChoice:
     stages: int | None = None
     warps: int | None = None
     regs: int | None = None
+    in_step: bool = False  # the engine's call is one of many in a model step's CUDA graph
 
     def __post_init__(self) -> None:
         for name in ("page_size", "splits", *TILE_OPTIONS):
