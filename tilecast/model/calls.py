@@ -87,7 +87,7 @@ def mla(
     splits: int | None = None,
     split_policy: str | None = None,
 ) -> Estimate:
-    """Absorbed latent attention: every head reads one cached row of `latent_dim` + `rope_dim` values a token."""
+    """Absorbed latent attention: all heads read one cached row of `latent_dim` + `rope_dim` values."""
     require_sizes(latent_dim=latent_dim)
     require_sizes(0, rope_dim=rope_dim)
     require_choice("phase", phase, ("decode", "prefill"))

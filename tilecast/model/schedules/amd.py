@@ -58,7 +58,7 @@ def aiter_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Pla
 
 
 def _paired(launch: Launch, work: Attention) -> Launch:
-    """Under a causal mask a block takes a head's longest tile left and its shortest, so all have equal work."""
+    """Under a causal mask a block takes one long tile and one short, so that all have equal work."""
     heads = work.batch * work.q_heads
     tiles = launch.block_count // heads
     if not work.causal or tiles == 1 or len(work.sequences) > 1:

@@ -1,4 +1,4 @@
-"""What vLLM and SGLang make of an attention call: the backend that they pick, its pages, and the kernels around it."""
+"""What vLLM and SGLang make of an attention call: their backend, its pages and the kernels around it."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -14,7 +14,7 @@ from tilecast.model.workloads import Attention, Elementwise
 PAGE_SIZES = {"vllm": 64, "sglang": 1}
 VECTOR_BYTES = 16  # a thread's load
 
-# A call that is a CUDA graph of its own waits for the graph's launch. A model step pays that once for all layers.
+# A call that is a CUDA graph of its own waits for the graph's launch. A model step waits only once.
 GRAPH_REPLAY = Launch("graph replay", "graph-replay", 32, 0, 0, (Blocks.alike(1, 0),), (), auxiliary=True)
 
 

@@ -1,4 +1,4 @@
-"""The first FlashAttention: keys in the outer loop, so the output goes back to memory after every key tile."""
+"""The first FlashAttention: keys in the outer loop, so O goes back to memory after every key tile."""
 
 from collections.abc import Iterator
 

@@ -81,7 +81,7 @@ def packing_pays(work: Attention, block_m: int) -> bool:
 
 
 def in_swizzled_order(launch: Launch, work: Attention, block_m: int, packed: bool) -> Launch:
-    """Under a mask, as many heads as L2 can hold take turns, each from its longest query tile to its shortest."""
+    """Under a mask, as many heads as L2 can hold take turns, longest query tiles first."""
     pack = work.group if packed else 1
     q_tiles, repeats = ceil_div(work.q_len * pack, block_m), work.group // pack
     if work.masked and q_tiles > 1:

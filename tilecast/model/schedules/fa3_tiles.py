@@ -23,7 +23,7 @@ def kernel_dim(dim: int) -> int:
 
 
 def warpgroup_tiles(block_m: int, block_n: int, dim: int, v_dim: int, element_bytes: int = 2) -> Tiles:
-    """A warpgroup for each 64 rows and one that loads two stages. They share out all of the SM's registers."""
+    """A warpgroup for each 64 rows and one that loads two stages. They share all of the SM's registers."""
     threads = WARPGROUP_THREADS * (block_m // WARPGROUP_ROWS + 1)
     smem_bytes = element_bytes * (block_m * dim + 2 * block_n * (dim + v_dim))
     return Tiles(
@@ -35,7 +35,7 @@ def warpgroup_tiles(block_m: int, block_n: int, dim: int, v_dim: int, element_by
 def hopper(
     dim: int, v_dim: int, fp8: bool, causal: bool, window: bool, gathered: bool, one_warpgroup: bool
 ) -> Tiles:
-    """`gathered` pages are too small for TMA. The engines' builds have `one_warpgroup` variants for decode."""
+    """`gathered` pages are too small for TMA. The engines' builds add `one_warpgroup` for decode."""
     block_m, plain_n, causal_n, window_n, fp8_n = _HOPPER[dim]
     v_dim = 128 if dim == 192 and v_dim <= 128 else dim
     if fp8:

@@ -1,4 +1,4 @@
-"""FlashAttention-4. On Blackwell, where exponentials are as scarce as matrix FLOPs, it emulates some of them."""
+"""FlashAttention-4. On Blackwell, where exponentials take as long as the products, it emulates some."""
 
 from collections.abc import Iterator
 

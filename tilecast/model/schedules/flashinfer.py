@@ -1,4 +1,4 @@
-"""FlashInfer: a FlashAttention-2-style kernel whose host cuts the batch into even chunks, and a Hopper one."""
+"""FlashInfer: a kernel like FlashAttention-2's on even chunks of the batch, and one for Hopper's prefill."""
 
 from bisect import bisect_left
 from collections.abc import Iterator

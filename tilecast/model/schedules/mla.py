@@ -73,6 +73,6 @@ def triton_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Pl
 
 
 def _warpgroup_tiles(impl: str, work: Attention, choice: KernelChoice) -> Tiles:
-    """64 x 64, with Q, two stages of rows and P in shared memory. Two warpgroups each make half of the output."""
+    """64 x 64, with Q, two stages of rows and P in shared memory. Two warpgroups share the output."""
     require_compiled(impl, work, choice, fp8=True, max_head_dim=MAX_ROW)
     return Tiles(64, 64, 384, 168, 2 * 64 * (3 * work.head_dim + 64), 64, 2, False)

@@ -61,7 +61,7 @@ def _tiles(work: Attention, gpu: Gpu, choice: KernelChoice, decode: bool) -> tup
         else:
             break
 
-    # Each thread's share of the fp32 accumulator and scores, and of Q unless wgmma reads it from shared memory.
+    # Registers hold the fp32 accumulator and scores, and Q unless wgmma reads it from shared memory.
     wgmma = gpu.architecture in ("hopper", "blackwell") and block_m >= 64 and (choice.warps or 4) >= 4
     words = block_m * (v_dim + block_n + (0 if wgmma else dim * element_bytes / 4))
     roomy = words / (4 * gpu.warp_size) + BOOKKEEPING_REGS < 256 and not (wgmma and block_m > 64)
@@ -83,6 +83,6 @@ def _most_regs(gpu: Gpu, warps: int) -> int:
 
 
 def _with_spills(launch: Launch, spilled_regs: int) -> Launch:
-    """A spilled register is stored and loaded again at each step, through L1, which shares shared memory's port."""
+    """A spilled register is stored and loaded again at each step, through the port that L1 and SRAM share."""
     step = launch.step
     return launch._replace(step=step._replace(sram_bytes=step.sram_bytes + 8 * spilled_regs * launch.threads))

@@ -1,0 +1,67 @@
+"""Other people's timings of attention and MLA, and what each source's method does to them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tilecast.hw_profiles import Gpu
+from tilecast.model.launch import ceil_div
+from tilecast.tables.read import Row, read_rows
+from tilecast.validate.fit import Case
+
+# aiconfigurator's vLLM collector planned every call's splits for its stand-in model's heads.
+STAND_IN_HEADS = {"q_heads": 32, "kv_heads": 8}
+# Its MLA rows ran outside a graph, on a release with fixed splits. The host hides any smaller kernel.
+OLD_TRITON_MLA_SPLITS, HOST_HIDDEN_KEYS = 4, 2**21
+
+# These are scored, but steer no constant, for the reason given.
+QUIRKS = {
+    "aiter-mha-a16": "16-bit atomics",
+    "moonmath": "other kernels and rounding modes",
+    "aiter-pr5415": "timing method unknown",
+}
+
+
+def attention_cases(folder: Path) -> Iterator[Case]:
+    """Every usable row of the folder's attention.csv and mla.csv."""
+    for name, reader in (("attention", _attention), ("mla", _mla)):
+        if (path := folder / f"{name}.csv").is_file():
+            for row in read_rows(path):
+                if row.gpu and "time_us" in row.measured:
+                    yield from reader(row, row.gpu)
+
+
+def _attention(row: Row, gpu: Gpu) -> Iterator[Case]:
+    source, arguments = row.cells["source"], row.arguments
+    prefix, quirk = next((item for item in QUIRKS.items() if source.startswith(item[0])), (source, None))
+    label = f"attention {arguments['phase']} {arguments['dtype']}, {prefix}"
+    if source == "aic-vllm" and gpu.architecture == "hopper":
+        yield _case(row, gpu, f"{label} (as `predict` reads it)", fitted=False)
+        row = _with(row, splits=_with(row, **STAND_IN_HEADS).predict(gpu).main.launch.splits)
+    case = _case(row, gpu, label + (f" ({quirk})" if quirk else ""), fitted=not quirk)
+    # A handful of AMD rows set the scale of its decode kernels, but cannot check them.
+    too_few = source.startswith(("tracelens", "aiter-pr"))
+    yield replace(case, evidence="extrapolated") if too_few else case
+
+
+def _mla(row: Row, gpu: Gpu) -> Iterator[Case]:
+    arguments = row.arguments
+    if arguments["impl"] == "triton":
+        keys = arguments["batch"] * arguments["kv_len"] * ceil_div(arguments["q_heads"], 16)
+        other_kernel = arguments["q_heads"] == 1
+        if other_kernel or (keys < HOST_HIDDEN_KEYS and arguments["kv_len"] < HOST_HIDDEN_KEYS // 32):
+            return
+        row = _with(row, splits=OLD_TRITON_MLA_SPLITS)
+    yield _case(row, gpu, f"MLA decode, {row.cells['source']}")
+
+
+def _with(row: Row, **arguments: Any) -> Row:
+    return replace(row, arguments={**row.arguments, **arguments})
+
+
+def _case(row: Row, gpu: Gpu, label: str, fitted: bool = True) -> Case:
+    """Head layouts leave the fit whole. A source with one layout is divided by length instead."""
+    heads = f"{row.arguments['q_heads']:03}/{row.arguments.get('kv_heads', 1):03}"
+    fold = f"{row.arguments['kv_len']:020}" if row.cells["source"] == "servingsim" else heads
+    return Case(gpu.name, row.predict, row.measured["time_us"], label, fold, "published", fitted)
