@@ -17,6 +17,11 @@ def _families() -> dict[str, dict[str, Any]]:
     }
 
 
+def leader_of(family: str) -> str:
+    """A family with no timings of its own says `like = "fa2"`, and follows that family's constants."""
+    return str(_families()[family].get("like", family))
+
+
 def fitted_on(family: str, architecture: str) -> str:
     """The architecture whose constants the family uses here: this one, or else its nearest relative."""
     fitted = [name for name in _families()[family] if name in ARCHITECTURES]
@@ -25,7 +30,10 @@ def fitted_on(family: str, architecture: str) -> str:
 
 
 def kernel_constants(architecture: str) -> dict[str, dict[str, float]]:
-    return {family: tables[fitted_on(family, architecture)] for family, tables in _families().items()}
+    leaders = {family: leader_of(family) for family in _families()}
+    return {
+        family: _families()[leader][fitted_on(leader, architecture)] for family, leader in leaders.items()
+    }
 
 
 def accuracy(gpu: str) -> dict[str, dict[str, Any]]:

@@ -4,7 +4,7 @@
 """
 
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
@@ -86,9 +86,19 @@ class Gpu(Table):
     overrides: tuple[str, ...] = ()
 
     def __hash__(self) -> int:
-        return hash((self.name, self.overrides))
+        return self._fingerprint
+
+    def __copy__(self) -> Self:
+        copy = super().__copy__()
+        copy.__dict__.pop("_fingerprint", None)  # model_copy is about to change some figure
+        return copy
 
     @cached_property
+    def _fingerprint(self) -> int:
+        figures = (getattr(self, name) for name in type(self).model_fields)
+        return hash((*(f for f in figures if not isinstance(f, dict)), *self.kernels.values()))
+
+    @property
     def arch(self) -> Architecture:
         return ARCHITECTURES[self.architecture]
 

@@ -70,6 +70,7 @@ class TimedLaunch(NamedTuple):
     occupancy: Occupancy
     blocks: int  # in the grid
     busy_sms: int
+    balance: float  # the average SM's work over the busiest one's
     waves: float
     traffic: Traffic
     busy_us: Busy

@@ -1,5 +1,6 @@
 """What a schedule hands to timing: a kernel launch, described by its work and never by its time."""
 
+import math
 from typing import Literal, NamedTuple
 
 
@@ -36,9 +37,9 @@ class Sharing(NamedTuple):
     then the next `cycle` pieces do. The default gives each block a piece of its own.
     """
 
-    run: int = 1
-    cycle: int = 1
-    rounds: int = 1
+    run: float = 1
+    cycle: float = 1
+    rounds: float = 1
     swizzled: bool = False  # blocks are renumbered so that neighbours share a partition of L2
 
 
@@ -68,7 +69,8 @@ class Launch(NamedTuple):
     edge: Work = Work()  # a block's prologue and epilogue together
     dtype: str = "bf16"  # of the matrix products
     splits: int = 1
-    stages: int = 2  # steps' worth of loads that a block keeps in flight
+    stages: int = 2  # buffers for a step's loads; with 1, loading and work take turns
+    run_bytes: float = math.inf  # of neighbouring addresses that a block has in flight
     persistent: bool = False  # one block a slot draws tiles from a queue; `blocks` then counts the tiles
     longest_first: bool = False
     auxiliary: bool = False  # serves the main launch, as a combine or a cache write does

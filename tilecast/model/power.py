@@ -7,11 +7,17 @@ from tilecast.model.estimate import TimedLaunch
 
 
 def throttle_us(gpu: Gpu, launches: Iterable[tuple[float, TimedLaunch]]) -> float:
-    """What the power limit adds to a stretch of work: launches, each with how often it runs."""
-    time_us = load_us = 0.0
+    """What the power limit adds to some work that runs over and over: launches, each with its count."""
     measured = gpu.measured
+    time_us = energy_us = (
+        0.0  # energy as the time for which the tensor cores would draw it at their rated peak
+    )
     for count, timed in launches:
         time_us += count * timed.time_us
-        load_us += count * (timed.tensor_us + measured.hbm_power_share * timed.busy_us.hbm)
-    sustained_us = load_us / (measured.sustained_efficiency + 0.1)
-    return max(0.0, sustained_us - time_us) * time_us / (time_us + 1000 * measured.burst_ms)
+        energy_us += count * timed.tensor_us
+        energy_us += count * measured.hbm_power_share * 1e6 * timed.traffic.hbm_bytes / gpu.hbm_bandwidth
+        energy_us += count * measured.vector_power_share * timed.busy_us.softmax * timed.busy_sms / gpu.sms
+    burst_us = 1e3 * measured.burst_ms
+    if time_us <= burst_us:
+        return 0.0
+    return max(0.0, energy_us / measured.sustained_efficiency - time_us) * (1 - burst_us / time_us)

@@ -11,6 +11,7 @@ from tilecast.model.power import throttle_us
 from tilecast.model.schedules import schedule
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.timing import time_launch
+from tilecast.model.workloads import Collective
 
 # A judgement, since nothing checks it: wider than the range of any family that was checked.
 UNCHECKED = Accuracy(evidence="extrapolated", low=0.7, high=1.5)
@@ -35,6 +36,8 @@ def predict(
 
 
 def ideal_us(workload: Workload, gpu: Gpu) -> float:
+    if isinstance(workload, Collective):
+        return 1e6 * workload.sent_bytes / gpu.peer_bandwidth(workload.gpus)
     return 1e6 * max(workload.flops / peak_flops(gpu, workload.dtype), workload.min_bytes / gpu.hbm_bandwidth)
 
 

@@ -19,6 +19,7 @@ from tilecast.model.schedules import (
     fa2,
     fa3,
     fa4,
+    fixed_cost,
     flashinfer,
     gemm,
     mla,
@@ -27,7 +28,7 @@ from tilecast.model.schedules import (
 )
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.schedules.limits import needs_generic_kernel
-from tilecast.model.workloads import Attention, Collective, Elementwise, Experts, Gemm
+from tilecast.model.workloads import Attention, Collective, Elementwise, Experts, FixedCost, Gemm
 
 Schedule = Callable[[Any, Gpu, KernelChoice], Iterable[Plan]]
 
@@ -57,6 +58,7 @@ IMPLS: dict[type, dict[str, Impl]] = {
     Gemm: {"cublas": Impl(gemm.plans, NVIDIA), "hipblaslt": Impl(gemm.plans, AMD)},
     Elementwise: {"elementwise": Impl(elementwise.plans)},
     Experts: {"aiter": Impl(experts.plans, ("cdna3",)), "triton": Impl(experts.plans)},
+    FixedCost: {"engine": Impl(fixed_cost.plans)},
     Collective: {
         "nccl": Impl(collective.nccl_plans, NVIDIA),
         "rccl": Impl(collective.nccl_plans, AMD),

@@ -100,7 +100,7 @@ def _query_tiles(work: Attention, kv_len: int, tiles: Tiles, pack: int) -> list[
     count, block_n = ceil_div(work.q_len * pack, tiles.block_m), tiles.block_n
     if not work.masked or (work.q_len == 1 and not work.window):
         steps = ceil_div(kv_len, block_n)
-        return [Blocks(count, steps, steps, masked_steps=float(kv_len % block_n > 0))]
+        return [Blocks(count, steps, steps)]
 
     tokens, earlier = tiles.block_m / pack, kv_len - work.q_len
     window = work.window if 0 < work.window < kv_len else 0

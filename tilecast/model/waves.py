@@ -1,0 +1,123 @@
+"""How long the SMs take to work through a grid, in closed form: full waves, and the uneven tail after them."""
+
+from math import gcd, sqrt
+from typing import NamedTuple
+
+from tilecast.model.block_time import BlockTime
+from tilecast.model.launch import Blocks, Launch, ceil_div
+
+# Blocks whose lengths vary by this share of their mean soon fall out of step, and waves dissolve.
+WAVES_DISSOLVE_AT = 0.2
+
+
+class Census(NamedTuple):
+    """A grid's blocks, summed up by their steps."""
+
+    blocks: int
+    mean_steps: float
+    mean_masked_steps: float
+    variance: float
+    fewest_steps: float
+    most_steps: float
+    longest: Blocks  # the run that holds the longest block
+
+
+class Stretch(NamedTuple):
+    """A part of a launch during which the load on the chip is steady."""
+
+    sm_us: float
+    share: float  # of the launch's work
+    steps: float  # that run one after another
+
+
+def census(runs: tuple[Blocks, ...]) -> Census:
+    blocks, steps, masked, squares = 0, 0.0, 0.0, 0.0
+    fewest, most, longest = runs[0].first_steps, -1.0, runs[0]
+    for run in runs:
+        length, first, last, copies, masked_steps = run
+        count, mean = length * copies, (first + last) / 2
+        blocks += count
+        steps += count * mean
+        masked += count * masked_steps
+        squares += count * mean * mean
+        if first != last:
+            squares += count * (last - first) ** 2 / 12 * (length + 1) / max(length - 1, 1)
+            first, last = min(first, last), max(first, last)
+        if first < fewest:
+            fewest = first
+        if last >= most:
+            most, longest = last, run
+    mean = steps / blocks
+    return Census(
+        blocks, mean, masked / blocks, max(0.0, squares / blocks - mean * mean), fewest, most, longest
+    )
+
+
+def outcomes(
+    launch: Launch, grid: Census, block: BlockTime, sms: int, residents: int
+) -> list[tuple[float, tuple[Stretch, ...]]]:
+    """The ways that the grid may run, each with its weight: in waves if its blocks are alike, else as a stream."""
+    slots = sms * residents
+    if grid.blocks <= slots:
+        return [(1.0, (_one_wave(grid, block, sms),))]
+
+    mean_us = block.duration_us(grid.mean_steps, grid.mean_masked_steps, residents)
+    dissolved = 0.0
+    if grid.variance:
+        spread_us = sqrt(grid.variance) * residents * block.step_busy_us
+        dissolved = min(1.0, spread_us / mean_us / WAVES_DISSOLVE_AT) if spread_us else 0.0
+    ways: list[tuple[float, tuple[Stretch, ...]]] = []
+    if dissolved < 1:
+        ways.append((1 - dissolved, _waves(grid, block, sms, slots, mean_us)))
+    if dissolved > 0:
+        ways.append((dissolved, (_stream(launch, grid, block, slots, residents, mean_us),)))
+    return ways
+
+
+def _one_wave(grid: Census, block: BlockTime, sms: int) -> Stretch:
+    """The longest block decides. It shares its SM until its companions end, and then runs alone."""
+    shared_steps = min(grid.most_steps, 2 * grid.mean_steps)
+    shared_us = block.duration_us(shared_steps, grid.longest.masked_steps, ceil_div(grid.blocks, sms))
+    return Stretch(shared_us + (grid.most_steps - shared_steps) * block.step_alone_us, 1.0, grid.most_steps)
+
+
+def _waves(grid: Census, block: BlockTime, sms: int, slots: int, mean_us: float) -> tuple[Stretch, Stretch]:
+    full = (grid.blocks - 1) // slots
+    left = grid.blocks - full * slots
+    tail_us = block.duration_us(grid.mean_steps, grid.mean_masked_steps, ceil_div(left, sms))
+    return (
+        Stretch(full * mean_us, 1 - left / grid.blocks, float("inf")),
+        Stretch(tail_us, left / grid.blocks, grid.mean_steps),
+    )
+
+
+def _stream(
+    launch: Launch, grid: Census, block: BlockTime, slots: int, residents: int, mean_us: float
+) -> Stretch:
+    """Slots are refilled as they empty, so the end is set by the last long block to start."""
+    waves = grid.blocks / slots
+    shortest_us = block.duration_us(
+        grid.fewest_steps, min(grid.mean_masked_steps, grid.fewest_steps), residents
+    )
+    range_us = block.duration_us(grid.most_steps, grid.longest.masked_steps, residents) - shortest_us
+    longest_alone_us = block.duration_us(grid.most_steps, grid.longest.masked_steps, 1)
+    if launch.longest_first:
+        # The shortest block of the first wave is followed by one nearly as long.
+        paired_us = 2 * (shortest_us + min(range_us, 2 * (mean_us - shortest_us)) * (1 - 1 / waves))
+        end_us = max(waves * mean_us + shortest_us / 2, paired_us if waves < 2 else 0.0)
+    else:
+        last_start_us = (waves - 1 / 3) * mean_us
+        if waves < 2:  # the first slots free up as soon as the shortest blocks end
+            last_start_us = min(last_start_us, shortest_us + 2 * (waves - 1) * range_us)
+        head_start_us = min(
+            _blocks_after_longest(launch.blocks, grid.longest) * mean_us / slots, range_us / 2
+        )
+        end_us = last_start_us - head_start_us + longest_alone_us
+    return Stretch(max(end_us, waves * mean_us, longest_alone_us), 1.0, waves * grid.mean_steps)
+
+
+def _blocks_after_longest(runs: tuple[Blocks, ...], longest: Blocks) -> int:
+    """In the pattern of runs that the grid repeats."""
+    repeats = gcd(*(run.copies for run in runs))
+    later = sum(run.length * run.copies // repeats for run in runs[runs.index(longest) + 1 :])
+    return later + (longest.length - 1 if longest.first_steps > longest.last_steps else 0)
