@@ -20,6 +20,9 @@ from tilecast.errors import InputError, unknown
 # Only the command that runs is imported and built.
 COMMANDS = {
     "attention": ("calls", "One kernel"),
+    "gemm": ("calls", "One kernel"),
+    "occupancy": ("calls", "One kernel"),
+    "refit": ("refit", "Measure and fit"),
 }
 
 HELP = """Predict what attention and LLM decoding cost on a GPU, and why.

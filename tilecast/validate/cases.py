@@ -1,0 +1,55 @@
+"""Timings in the measurement format, as cases to fit and to score."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tilecast.model.workloads import Attention
+from tilecast.tables.read import Row, read_rows
+from tilecast.validate.fit import Case
+
+RECORDED = Path(__file__).parent / "recorded"
+FEW_QUERY_TOKENS = 16
+STEP_WEIGHT = 2.0  # steps are few, and they are what most users ask about
+
+
+def recorded_cases() -> list[Case]:
+    return cases_of(
+        row
+        for path in sorted(RECORDED.glob("*/*.csv"))
+        if "model" not in path.name
+        for row in read_rows(path)
+    )
+
+
+def cases_of(rows: Iterable[Row]) -> list[Case]:
+    """The rows that hold a measured time."""
+    return [_case(row, row.gpu.name) for row in rows if row.gpu and "time_us" in row.measured]
+
+
+def _case(row: Row, gpu: str) -> Case:
+    label, fold = _label_and_fold(row.arguments, row.predict(row.gpu))
+    weight = STEP_WEIGHT if "model" in row.arguments else 1.0
+    return Case(gpu, row.predict, row.measured["time_us"], label, fold, weight=weight)
+
+
+def _label_and_fold(arguments: dict[str, Any], result: Any) -> tuple[str, str]:
+    """A model, a head layout or a weight's shape leaves the fit whole, so that it is predicted as a new one is."""
+    if "model" in arguments:
+        return f"{result.phase} step", str(arguments["model"])
+    work = result.workload
+    if isinstance(work, Attention):
+        return f"{result.impl} {_use(work)}", f"{work.q_heads}/{work.kv_heads}x{work.head_dim}"
+    return f"{result.impl} GEMM, {work.kind}", f"{work.n}x{work.k}"
+
+
+def _use(work: Attention) -> str:
+    if work.phase == "backward":
+        return "backward"
+    if work.window:
+        return "sliding window"
+    if work.q_len == 1:
+        return "decode"
+    if work.q_len == work.kv_len:
+        return "prefill"
+    return "several query tokens" if work.q_len <= FEW_QUERY_TOKENS else "chunked prefill"
