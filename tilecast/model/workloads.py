@@ -272,3 +272,15 @@ class Collective:
     def sent_bytes(self) -> float:
         """What each GPU sends: at each pass, all of the buffer but its own share."""
         return self.bytes if self.op == "send" else self.passes * self.bytes * (1 - 1 / self.gpus)
+
+
+@dataclass(frozen=True)
+class FixedCost:
+    """What a serving engine adds to a step `per` layer or sequence: host work, sampling and small kernels."""
+
+    per: str
+
+    dtype = "fp32"
+    kind = "engine"
+    flops = 0.0
+    min_bytes = 0.0

@@ -1,0 +1,189 @@
+"""A model on its GPUs: the parallel layout, the number formats and the software."""
+
+import math
+from dataclasses import dataclass
+from typing import TypedDict, Unpack
+
+from tilecast.errors import InputError, require_sizes
+from tilecast.hw_profiles import Gpu, GpuLike, load_gpu
+from tilecast.model.dtypes import ELEMENT_BYTES, has_tensor_cores, parse_dtype
+from tilecast.model.launch import ceil_div
+from tilecast.model.llm.description import Model
+from tilecast.model.llm.load import ModelLike, load_model
+from tilecast.model.routing import parse_routing
+from tilecast.model.schedules.choice import parse_engine
+
+MAX_GPUS = 1024
+MEMORY_FRACTION = 0.9
+
+
+class Software(TypedDict, total=False):
+    """How a model is stored and run. Whatever is absent or None takes its default."""
+
+    dtype: str | None  # of the activations: bf16
+    weight_dtype: str | None  # the config's own quantisation, or else `dtype`
+    kv_dtype: str | None  # `dtype`
+    routing: str | None  # of tokens to experts: uniform
+    impl: str | None  # of attention: the GPU's or the engine's own
+    engine: str | None  # vllm or sglang, whose fixed costs are then added: none
+    memory_fraction: float | None  # of each GPU's memory that may be used: 0.9
+    weight_bytes: float | None  # measured on one GPU, in place of our count
+
+
+class Options(Software, total=False):
+    """The software, and how the model is split over GPUs."""
+
+    tp: int | None
+    pp: int | None
+    ep: int | None
+    dp_attention: bool | None
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """One replica: `pp` stages of max(`tp`, `ep`) GPUs, over which experts are dealt `ep` ways."""
+
+    model: Model
+    gpu: Gpu
+    tp: int
+    pp: int
+    ep: int
+    dp_attention: bool  # each GPU attends for its own sequences, with all heads
+    dtype: str
+    weight_dtype: str
+    expert_dtype: str
+    kv_dtype: str
+    routing: str
+    impl: str | None
+    engine: str | None
+    memory_fraction: float
+    weight_bytes: int | None
+
+    def __post_init__(self) -> None:
+        require_sizes(tp=self.tp, pp=self.pp, ep=self.ep)
+        model, moe = self.model, self.model.moe
+        if self.gpus > MAX_GPUS:
+            raise InputError(f"`tp`, `ep` and `pp` ask for {self.gpus:,} GPUs; the most is {MAX_GPUS:,}")
+        if not model.splits(self.attention_tp):
+            choices = ", ".join(str(tp) for tp in range(1, MAX_GPUS + 1) if model.splits(tp))
+            raise InputError(f"`tp` {self.tp} does not divide {model.name}'s heads; choose from {choices}")
+        if self.pp > model.layers:
+            raise InputError(f"`pp` ({self.pp}) cannot exceed {model.name}'s {model.layers} layers")
+        if self.ep > 1 and not moe:
+            raise InputError(f"{model.name} has no experts; leave `ep` out")
+        if moe and self.ep > moe.experts:
+            raise InputError(f"`ep` ({self.ep}) cannot exceed {model.name}'s {moe.experts} experts")
+        if self.stage_gpus % min(self.tp, self.ep):
+            raise InputError(f"one of `tp` ({self.tp}) and `ep` ({self.ep}) must be a multiple of the other")
+
+    @property
+    def stage_gpus(self) -> int:
+        return max(self.tp, self.ep)
+
+    @property
+    def gpus(self) -> int:
+        return self.stage_gpus * self.pp
+
+    @property
+    def attention_tp(self) -> int:
+        return 1 if self.dp_attention else self.tp
+
+    @property
+    def attention_groups(self) -> int:
+        """Groups of GPUs that each attend for their own share of the batch."""
+        return self.stage_gpus // self.attention_tp
+
+    @property
+    def expert_tp(self) -> int:
+        return self.stage_gpus // self.ep
+
+    @property
+    def stage_share(self) -> float:
+        """The fullest stage's share of the layers."""
+        return ceil_div(self.model.layers, self.pp) / self.model.layers
+
+    @property
+    def wide_dtype(self) -> str:
+        """The type of whatever is never quantised: the residual stream, the embedding and the head."""
+        return self.dtype if ELEMENT_BYTES[self.dtype] >= 2 else "bf16"
+
+    def product_dtype(self, weight_dtype: str) -> str:
+        """The type in which activations meet such a weight. Engines run fp8 weights as fp8 where they can."""
+        narrow = weight_dtype == "fp8" or (weight_dtype == self.dtype and weight_dtype in ("int8", "fp4"))
+        return weight_dtype if narrow and has_tensor_cores(self.gpu, weight_dtype) else self.wide_dtype
+
+    @property
+    def layout(self) -> str:
+        """Such as "TP 8, EP 8, DP attention"."""
+        degrees = [f"{name} {degree}" for name, degree in (("PP", self.pp), ("EP", self.ep)) if degree > 1]
+        return ", ".join([f"TP {self.tp}", *degrees, *["DP attention"] * (self.attention_groups > 1)])
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What was assumed, in sentences."""
+        notes = []
+        if moe := self.model.moe:
+            held = f"{ceil_div(moe.experts, self.ep)} of the {moe.experts}" if self.ep > 1 else "all"
+            split = f"split {self.expert_tp} ways by tensor parallelism" if self.expert_tp > 1 else "whole"
+            if self.stage_gpus > 1:
+                notes.append(f"Each GPU holds {held} experts, each {split} (EP {self.ep}).")
+            notes.append(f"Routing is {self.routing}, {moe.topk} of {moe.experts} experts a token.")
+        if (copies := self.cache_copies) > 1.01:
+            notes.append(f"The KV cache is replicated: TP {self.tp} holds {copies:.3g} copies of it.")
+        if self.weight_dtype == "fp8" and self.product_dtype("fp8") != "fp8":
+            notes.append(f"{self.gpu.name} has no fp8 tensor cores, so fp8 is weight-only.")
+        if self.stage_gpus > max(self.gpu.link_gpus, 1):
+            notes.append(f"No fast link joins {self.stage_gpus} {self.gpu.name}, so they talk at PCIe speed.")
+        return tuple(notes)
+
+    @property
+    def cache_copies(self) -> float:
+        """How many times over the GPUs hold a token's cache."""
+        split, whole = (
+            sum(kind.layers * rows.values for kind in self.model.attention for rows in kind.cache(tp))
+            for tp in (self.attention_tp, 1)
+        )
+        return self.attention_tp * split / whole if whole else 1.0
+
+
+def deploy(model: ModelLike, gpu: GpuLike, **options: Unpack[Options]) -> Deployment:
+    """Check the options and fill in their defaults."""
+    if stray := options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(stray)!r}")
+    model = load_model(model)
+    dtype = parse_dtype(options.get("dtype") or "bf16")
+    stated = (text := options.get("weight_dtype")) and parse_dtype(text, "weight_dtype")
+    weight_dtype = stated or _narrower(dtype, model.weight_dtype)
+    kv_dtype = options.get("kv_dtype") or (dtype if ELEMENT_BYTES[dtype] > 1 or dtype == "fp8" else "bf16")
+    tp, pp, ep = options.get("tp"), options.get("pp"), options.get("ep")
+    fraction, weight_bytes = options.get("memory_fraction"), options.get("weight_bytes")
+    if fraction is not None and not 0 < fraction <= 1:
+        raise InputError(f"`memory_fraction` must be above 0 and at most 1, not {fraction}")
+    require_positive(weight_bytes=weight_bytes)
+    return Deployment(
+        model,
+        load_gpu(gpu),
+        1 if tp is None else tp,
+        1 if pp is None else pp,
+        1 if ep is None else ep,
+        bool(options.get("dp_attention")),
+        dtype,
+        weight_dtype,
+        stated or _narrower(weight_dtype, model.expert_dtype),
+        parse_dtype(kv_dtype, "kv_dtype"),
+        parse_routing(options.get("routing") or "uniform"),
+        options.get("impl") or None,
+        parse_engine(engine) if (engine := options.get("engine")) not in (None, "", "none") else None,
+        fraction or MEMORY_FRACTION,
+        None if weight_bytes is None else round(weight_bytes),
+    )
+
+
+def require_positive(**amounts: float | None) -> None:
+    for name, amount in amounts.items():
+        if amount is not None and not (math.isfinite(amount) and amount > 0):
+            raise InputError(f"`{name}` must be a number above 0, not {amount}")
+
+
+def _narrower(dtype: str, stored: str | None) -> str:
+    return stored if stored and ELEMENT_BYTES[stored] <= ELEMENT_BYTES[dtype] else dtype

@@ -1,0 +1,115 @@
+"""What one forward step launches on one GPU, in order, with how often each call runs."""
+
+from tilecast.model.launch import ceil_div
+from tilecast.model.llm.attention import attention_calls
+from tilecast.model.llm.deployment import Deployment
+from tilecast.model.llm.layers import Matrix, Mlp, Moe
+from tilecast.model.llm.operations import Call, Calls, Part, exchange, one_pass, product, quantise
+from tilecast.model.workloads import Experts, FixedCost
+
+
+def forward_calls(deployment: Deployment, parts: tuple[Part, ...]) -> Calls:
+    """The replica's `parts` through every stage. Layers of one kind are listed only once."""
+    model, groups = deployment.model, deployment.attention_groups
+    own = tuple(part.share(groups) for part in parts)
+    own_tokens, all_tokens = (sum(part.tokens for part in each) for each in (own, parts))
+    group_tokens = sum(part.share(deployment.stage_gpus // deployment.tp).tokens for part in parts)
+
+    yield from _times(model.layers, _residual(deployment, own_tokens))
+    for layer in model.attention:
+        yield from _times(layer.layers, attention_calls(deployment, layer, own))
+    yield from _times(model.layers, _all_reduce(deployment, deployment.attention_tp, own_tokens))
+    for kind in model.feed_forward:
+        if isinstance(kind, Mlp):
+            yield from _times(kind.layers, _dense(deployment, kind, group_tokens))
+        else:
+            yield from _times(kind.layers, _mixture(deployment, kind, own_tokens, all_tokens))
+    if deployment.pp > 1:
+        values = own_tokens * model.hidden * (1 + model.streams)
+        yield from _times(
+            deployment.pp - 1, exchange(deployment, "send to the next stage", "send", 2, values)
+        )
+    yield from _head(
+        deployment, sum(part.share(deployment.stage_gpus // deployment.tp).sampled for part in parts)
+    )
+    if engine := deployment.engine:
+        sequences = sum(part.batch for part in own)
+        yield Call(f"{engine} fixed cost a layer", "engine", FixedCost("layer"), model.layers)
+        yield Call(f"{engine} fixed cost a sequence", "engine", FixedCost("sequence"), sequences)
+
+
+def _times(count: int, calls: Calls) -> Calls:
+    return (Call(name, group, workload, count * repeats) for name, group, workload, repeats in calls)
+
+
+def _residual(deployment: Deployment, tokens: int) -> Calls:
+    """What one layer does to the residual stream, around its attention and its MLP."""
+    model = deployment.model
+    hidden, streams = model.hidden, model.streams
+    fused = one_pass(deployment, "add and norm", tokens, 2 * hidden, 2 * hidden, flops=2, reduces=True)
+    yield fused._replace(repeats=1 if model.norms == 1 else 2)
+    if model.norms > 2:
+        alone = one_pass(deployment, "norm", tokens, hidden, hidden, flops=3, reduces=True)
+        yield alone._replace(repeats=model.norms - 2)
+    if streams > 1:
+        values = (streams + 1) * hidden
+        mix = one_pass(deployment, "mix residual streams", tokens, values, values, 2 * streams, reduces=True)
+        yield mix._replace(repeats=4)
+
+
+def _mlp(deployment: Deployment, mlp: Mlp, tp: int, tokens: int, prefix: str = "") -> Calls:
+    (up_name, up), (down_name, down) = mlp.matrices(deployment.model.hidden, tp).items()
+    activation = "activation times up" if mlp.gated else "activation"
+    yield from product(deployment, prefix + up_name, tokens, up)
+    yield one_pass(deployment, prefix + activation, tokens, up.n, down.k, flops=4, exps=1)
+    yield from product(deployment, prefix + down_name, tokens, down)
+
+
+def _dense(deployment: Deployment, mlp: Mlp, tokens: int) -> Calls:
+    yield from _mlp(deployment, mlp, deployment.tp, tokens)
+    if deployment.dp_attention:
+        yield from _gather_and_scatter(deployment, deployment.tp, tokens)
+    else:
+        yield from _all_reduce(deployment, deployment.tp, tokens)
+
+
+def _mixture(deployment: Deployment, moe: Moe, own_tokens: int, tokens: int) -> Calls:
+    """A GPU routes its own tokens and runs the shared expert on them; its routed experts serve everyone's."""
+    hidden, gpus = deployment.model.hidden, deployment.stage_gpus
+    yield from product(deployment, "router", own_tokens, moe.matrices(hidden, 1)["router"])
+    yield one_pass(deployment, "router top-k", own_tokens, moe.experts, moe.experts, exps=1, reduces=True)
+    dtype = deployment.product_dtype(deployment.expert_dtype)
+    if dtype != deployment.wide_dtype:
+        yield quantise(deployment, own_tokens, hidden, dtype)
+    width = ceil_div(moe.width, deployment.expert_tp)
+    routing, stored = deployment.routing, deployment.expert_dtype
+    routed = Experts(tokens, hidden, width, moe.experts, moe.topk, routing, dtype, stored, deployment.ep)
+    yield Call("routed experts", "experts", routed)
+    if moe.shared_width:
+        shared = Mlp(layers=moe.layers, width=moe.shared_width)
+        yield from _mlp(deployment, shared, deployment.attention_tp, own_tokens, "shared ")
+    if deployment.attention_groups == 1:  # every GPU already has every token
+        yield from _all_reduce(deployment, gpus, tokens)
+    elif deployment.ep == 1:
+        yield from _gather_and_scatter(deployment, gpus, tokens)
+    else:
+        sent = own_tokens / deployment.attention_tp * moe.topk * deployment.expert_tp * hidden
+        yield from _times(2, exchange(deployment, "all-to-all", "alltoall", gpus, sent))
+        yield from _all_reduce(deployment, deployment.attention_tp, own_tokens)
+
+
+def _head(deployment: Deployment, rows: int) -> Calls:
+    model, tp = deployment.model, deployment.tp
+    yield one_pass(deployment, "last norm", rows, 2 * model.hidden, 2 * model.hidden, flops=2, reduces=True)
+    yield from product(deployment, "head", rows, Matrix(ceil_div(model.vocab, tp), model.hidden, 1, False))
+    yield from exchange(deployment, "gather logits", "allgather", tp, rows * model.vocab)
+
+
+def _all_reduce(deployment: Deployment, gpus: int, tokens: int) -> Calls:
+    return exchange(deployment, "all-reduce", "allreduce", gpus, tokens * deployment.model.hidden)
+
+
+def _gather_and_scatter(deployment: Deployment, gpus: int, tokens: int) -> Calls:
+    values = tokens * deployment.model.hidden
+    yield from exchange(deployment, "all-gather", "allgather", gpus, values)
+    yield from exchange(deployment, "reduce-scatter", "reducescatter", gpus, values)

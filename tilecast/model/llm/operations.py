@@ -1,0 +1,83 @@
+"""The vocabulary of a forward step: the tokens that go in, and the named workloads that they become."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from tilecast.model.dtypes import ELEMENT_BYTES
+from tilecast.model.estimate import Workload
+from tilecast.model.launch import ceil_div
+from tilecast.model.llm.deployment import Deployment
+from tilecast.model.llm.layers import Matrix
+from tilecast.model.workloads import Collective, Elementwise, Gemm
+
+Group = Literal["attention", "matmul", "experts", "elementwise", "communication", "engine"]
+
+
+class Part(NamedTuple):
+    """Sequences that each add `q_len` tokens and then hold `kv_len`. A step is one or more parts."""
+
+    phase: Literal["prefill", "decode"]
+    batch: int
+    q_len: int
+    kv_len: int
+
+    @property
+    def tokens(self) -> int:
+        return self.batch * self.q_len
+
+    @property
+    def sampled(self) -> int:
+        """Tokens that reach the head: a prompt's last, or every one that is being verified."""
+        return self.batch if self.phase == "prefill" else self.tokens
+
+    def share(self, groups: int) -> "Part":
+        """The fullest of `groups` shares of the sequences."""
+        return self if groups == 1 else self._replace(batch=ceil_div(self.batch, groups))
+
+
+class Call(NamedTuple):
+    name: str
+    group: Group
+    workload: Workload
+    repeats: int = 1
+
+
+Calls = Iterator[Call]
+
+
+def product(deployment: Deployment, name: str, tokens: int, matrix: Matrix) -> Calls:
+    """A weight's product with the activations, which are first narrowed if it runs in a narrow type."""
+    weight_dtype = deployment.weight_dtype if matrix.quantised else deployment.wide_dtype
+    dtype = deployment.product_dtype(weight_dtype)
+    if dtype != deployment.wide_dtype:
+        yield quantise(deployment, tokens, matrix.batch * matrix.k, dtype)
+    yield Call(name, "matmul", Gemm(tokens, matrix.n, matrix.k, dtype, weight_dtype, matrix.batch))
+
+
+def quantise(deployment: Deployment, tokens: int, width: int, dtype: str) -> Call:
+    narrowed = width * ELEMENT_BYTES[dtype] / ELEMENT_BYTES[deployment.wide_dtype]
+    return one_pass(deployment, f"quantise {width} values to {dtype}", tokens, width, narrowed, flops=2)
+
+
+def one_pass(
+    deployment: Deployment,
+    name: str,
+    tokens: int,
+    reads: float,
+    writes: float,
+    flops: float = 0,
+    exps: float = 0,
+    reduces: bool = False,
+) -> Call:
+    """A kernel that `reads` and `writes` so many values a token, with `flops` and `exps` for each written."""
+    size, written = ELEMENT_BYTES[deployment.wide_dtype], tokens * writes
+    work = Elementwise(
+        name, tokens, tokens * reads * size, written * size, written * flops, written * exps, reduces
+    )
+    return Call(name, "elementwise", work)
+
+
+def exchange(deployment: Deployment, name: str, op: str, gpus: int, values: float) -> Calls:
+    if gpus > 1:
+        size = ELEMENT_BYTES[deployment.wide_dtype]
+        yield Call(name, "communication", Collective(op, gpus, values * size))

@@ -1,0 +1,172 @@
+"""One forward step: each of its calls costed by the one timing core, and then added up."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilecast.hw_profiles import Evidence
+from tilecast.model.estimate import WEAKEST_FIRST, Bound, Busy, Estimate, Traffic, Workload
+from tilecast.model.llm.deployment import Deployment
+from tilecast.model.llm.footprint import Memory
+from tilecast.model.llm.forward import forward_calls
+from tilecast.model.llm.operations import Call, Group, Part
+from tilecast.model.power import throttle_us
+from tilecast.model.predict import LIBRARY_DEFAULTS, predict
+from tilecast.model.schedules.choice import KernelChoice
+from tilecast.model.workloads import Attention, Collective
+
+EVIDENCE_SHARE = 0.1  # of the time, from which an operation's evidence counts
+ENGINE_ALL_REDUCE = KernelChoice("vllm")
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    """All the calls of one name and shape. The operations' times add up to their step's."""
+
+    name: str
+    group: Group
+    count: int
+    estimate: Estimate  # of one call
+    time_us: float  # of all, with their share of what the power limit adds
+
+
+@dataclass(frozen=True)
+class Step:
+    """What one forward step costs. FLOPs and traffic are one GPU's, summed over a pipeline's stages."""
+
+    deployment: Deployment
+    parts: tuple[Part, ...]
+    operations: tuple[Operation, ...]
+    time_us: float
+    throttle_us: float  # of time_us, what the power limit adds
+
+    @property
+    def phase(self) -> str:
+        return self.parts[0].phase
+
+    @property
+    def batch(self) -> int:
+        return sum(part.batch for part in self.parts)
+
+    @property
+    def context(self) -> int:
+        return self.parts[0].kv_len
+
+    @property
+    def tokens_per_s(self) -> float:
+        return 1e6 * sum(part.tokens for part in self.parts) / self.time_us
+
+    @property
+    def low_us(self) -> float:
+        """With `high_us`, an 80% range, as if the operations all erred together."""
+        return sum(op.time_us * op.estimate.low_us / op.estimate.time_us for op in self.operations)
+
+    @property
+    def high_us(self) -> float:
+        return sum(op.time_us * op.estimate.high_us / op.estimate.time_us for op in self.operations)
+
+    @property
+    def ideal_us(self) -> float:
+        """The matrix products, experts and attention, each at the rated peaks."""
+        return sum(op.count * op.estimate.ideal_us for op in self._useful)
+
+    @property
+    def flops(self) -> float:
+        return sum(op.count * op.estimate.flops for op in self._useful)
+
+    @property
+    def traffic(self) -> Traffic:
+        return Traffic.total(Traffic(*(op.count * n for n in op.estimate.traffic)) for op in self.operations)
+
+    @property
+    def busy_us(self) -> Busy:
+        return Busy.total(Busy(*(op.count * us for us in op.estimate.busy_us)) for op in self.operations)
+
+    @property
+    def bound(self) -> Bound:
+        """What limits the operations that hold the most time."""
+        held: dict[Bound, float] = {}
+        for op in self.operations:
+            held[op.estimate.bound] = held.get(op.estimate.bound, 0) + op.time_us
+        return max(held, key=held.__getitem__)
+
+    @property
+    def evidence(self) -> Evidence:
+        return weakest_of(self.operations)[0]
+
+    @property
+    def weakest(self) -> tuple[str, ...]:
+        """The operations that set `evidence`."""
+        return weakest_of(self.operations)[1]
+
+    @property
+    def impl(self) -> str:
+        """Attention's."""
+        attending = (op for op in self.operations if isinstance(op.estimate.workload, Attention))
+        return next((op.estimate.impl for op in attending), "")
+
+    @cached_property
+    def memory(self) -> Memory:
+        return Memory(self.deployment, self.batch, self.context)
+
+    @property
+    def fits(self) -> bool:
+        return self.memory.fits
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self.deployment.notes
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return self.memory.warnings
+
+    @property
+    def _useful(self) -> Iterable[Operation]:
+        return (op for op in self.operations if op.group in ("attention", "matmul", "experts"))
+
+
+class Stepper:
+    """Costs the steps of one deployment, predicting each distinct workload once."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        self.deployment = deployment
+        self._attention = KernelChoice(deployment.impl, deployment.engine, in_step=True)
+        self._estimates: dict[Workload, Estimate] = {}
+
+    def step(self, *parts: Part, in_a_row: float = 1) -> Step:
+        """One of `in_a_row` like steps: the power limit acts on the whole stretch."""
+        counts: dict[tuple[str, Group, int], tuple[int, Estimate]] = {}
+        for call in forward_calls(self.deployment, parts):
+            estimate = self._estimate(call)
+            key = call.name, call.group, id(estimate)
+            counts[key] = call.repeats + (counts[key][0] if key in counts else 0), estimate
+        free_us = [count * (estimate.time_us - estimate.throttle_us) for count, estimate in counts.values()]
+        launches = ((in_a_row * count, timed) for count, each in counts.values() for timed in each.launches)
+        throttle = throttle_us(self.deployment.gpu, launches) / in_a_row
+        slowdown = 1 + throttle / sum(free_us)
+        operations = tuple(
+            Operation(name, group, count, estimate, time_us * slowdown)
+            for ((name, group, _), (count, estimate)), time_us in zip(counts.items(), free_us, strict=True)
+        )
+        return Step(self.deployment, parts, operations, sum(free_us) + throttle, throttle)
+
+    def _estimate(self, call: Call) -> Estimate:
+        work = call.workload
+        if (estimate := self._estimates.get(work)) is None:
+            choice = self._attention if isinstance(work, Attention) else LIBRARY_DEFAULTS
+            choice = ENGINE_ALL_REDUCE if isinstance(work, Collective) else choice
+            just_written = call.group == "elementwise"
+            estimate = self._estimates[work] = predict(work, self.deployment.gpu, choice, just_written)
+        return estimate
+
+
+def weakest_of(operations: Iterable[Operation]) -> tuple[Evidence, tuple[str, ...]]:
+    """The weakest evidence among the operations that hold a tenth of the time, and their names."""
+    times: dict[tuple[str, Evidence], float] = {}
+    for op in operations:
+        times[op.name, op.estimate.evidence] = times.get((op.name, op.estimate.evidence), 0) + op.time_us
+    least_us = min(EVIDENCE_SHARE * sum(times.values()), max(times.values()))
+    large = [key for key, time_us in times.items() if time_us >= least_us]
+    weakest = min((evidence for _, evidence in large), key=WEAKEST_FIRST.index)
+    return weakest, tuple(name for name, evidence in large if evidence == weakest)
