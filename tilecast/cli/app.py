@@ -22,6 +22,8 @@ COMMANDS = {
     "attention": ("calls", "One kernel"),
     "gemm": ("calls", "One kernel"),
     "occupancy": ("calls", "One kernel"),
+    "predict": ("predict", "Tables and catalogues"),
+    "gpus": ("catalogue", "Tables and catalogues"),
     "refit": ("refit", "Measure and fit"),
 }
 

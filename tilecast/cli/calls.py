@@ -1,12 +1,128 @@
-"""The commands for one kernel call."""
+"""The commands for one kernel call: attention, gemm and occupancy."""
 
+from functools import partial
+
+from tilecast.cli import working
 from tilecast.cli.options import View, sweeps
-from tilecast.tables.kinds import ATTENTION
+from tilecast.cli.respond import Page, respond
+from tilecast.cli.summary import (
+    EVIDENCE,
+    gpu_label,
+    print_facts,
+    rate_fact,
+    say_verdict,
+    time_fact,
+    traffic_fact,
+)
+from tilecast.cli.terminal import say
+from tilecast.model import explain, what_if
+from tilecast.model.estimate import Estimate, TimedLaunch
+from tilecast.model.occupancy import Occupancy
+from tilecast.model.what_if import Ask
+from tilecast.model.workloads import Attention, Gemm
+from tilecast.readable import counted, duration, listed, size
+from tilecast.tables.kinds import ATTENTION, GEMM, OCCUPANCY
 from tilecast.tables.sweep import Sweep
+
+COLUMNS = (
+    *("time_us", "bound", "impl", "splits", "blocks", "waves", "low_us", "evidence", "ideal_us"),
+    *("hbm_read_bytes", "occupancy", "smem_bytes", "l2_hit_rate"),
+)
+LIMITS = {"warps": "warp slots", "regs": "registers", "smem": "shared memory", "blocks": "block slots"}
 
 
 @sweeps(ATTENTION.defaults)
 def attention(sweep: Sweep, view: View) -> None:
-    """Predict one attention call."""
-    for point in sweep:
-        print(point.arguments, ATTENTION.call(gpu=point.gpu, **point.arguments).time_us)
+    """Predict one attention call: decode, prefill or backward.
+
+    tilecast attention --batch 1,8,32 --q-heads 32 --kv-heads 8 --head-dim 128 --kv-len 8k
+    """
+    respond(Page(ATTENTION, COLUMNS, _show_kernel, working.kernel), sweep, view)
+
+
+@sweeps(GEMM.defaults)
+def gemm(sweep: Sweep, view: View) -> None:
+    """Predict one matrix product of an m x k activation and an n x k weight.
+
+    tilecast gemm --m 1..4k:x4 --n 14336 --k 4096
+    """
+    respond(Page(GEMM, COLUMNS, _show_kernel, working.kernel), sweep, view)
+
+
+@sweeps(OCCUPANCY.defaults)
+def occupancy(sweep: Sweep, view: View) -> None:
+    """Count the blocks that an SM holds at once, and say what limits them.
+
+    tilecast occupancy --threads 128 --regs 168 --smem-bytes 64KiB
+    """
+    columns = ("occupancy", "blocks_per_sm", "limiter")
+    respond(Page(OCCUPANCY, columns, _show_occupancy), sweep, view)
+
+
+def _show_kernel(ask: Ask) -> None:
+    estimate: Estimate = ask()
+    name, shape = _described(estimate)
+    opening = f"{name} on {gpu_label(estimate.gpu)} takes {duration(estimate.time_us)}"
+    say_verdict(opening, explain.cause(estimate), what_if.remedy(ask, estimate))
+    say()
+    print_facts(
+        shape=shape,
+        time=time_fact(estimate),
+        rate=rate_fact(estimate),
+        launch=_launch_fact(estimate.main),
+        traffic=traffic_fact(estimate.traffic),
+        evidence=EVIDENCE[estimate.evidence],
+    )
+
+
+def _launch_fact(main: TimedLaunch) -> str:
+    splits = f" ({main.launch.splits} splits)" if main.launch.splits > 1 else ""
+    return (
+        f"{counted(main.blocks, 'block')}{splits} of {main.launch.threads} threads in {main.waves:,.2f} waves; "
+        f"{main.occupancy.blocks_per_sm} an SM, {main.occupancy.occupancy:.1%} occupancy"
+    )
+
+
+def _described(estimate: Estimate) -> tuple[str, str]:
+    """What ran, and its shape."""
+    work = estimate.workload
+    if isinstance(work, Gemm):
+        weights = f" with {work.weight_dtype} weights" * (work.weight_dtype != work.dtype)
+        return (
+            f"This {estimate.impl} GEMM",
+            f"m {work.m:,}, n {work.n:,}, k {work.k:,}, {work.dtype}{weights}",
+        )
+    assert isinstance(work, Attention)
+    parts = (
+        f"batch {work.batch:,}",
+        f"{work.q_heads}/{work.kv_heads} heads of {work.head_dim}"
+        + f"/{work.v_head_dim}" * (work.v_head_dim != work.head_dim),
+        counted(work.q_len, "new token"),
+        "up to " * (len(work.sequences) > 1) + counted(work.kv_len, "key"),
+        f"window {work.window:,}" if work.window else "causal" * work.causal,
+        work.dtype + f" with an {work.kv_dtype} cache" * (work.kv_dtype != work.dtype),
+    )
+    return f"This {estimate.impl} {work.phase}", ", ".join(filter(None, parts))
+
+
+def _show_occupancy(ask: Ask) -> None:
+    assert isinstance(ask, partial)
+    block: Occupancy = ask()
+    gpu = ask.keywords["gpu"]
+    if block.blocks_per_sm:
+        limits = listed([LIMITS[limit] for limit in block.limiter.split("+")])
+        held = f"holds {counted(block.blocks_per_sm, 'block')}, {block.occupancy:.1%} of its warps"
+        say(f"An SM of {gpu_label(gpu)} {held}, limited by {limits}{_one_more(ask, block)}.", style="bold")
+    else:
+        say(f"This cannot launch on {gpu_label(gpu)}: {block.reason}.", style="bold")
+    say()
+    working.limits(block, gpu)
+
+
+def _one_more(ask: Ask, block: Occupancy) -> str:
+    roomier = what_if.room_for_one_more(ask, block)
+    if roomier is None:
+        return ""
+    savings = [f"{roomier.regs} registers"] * (roomier.regs != block.regs)
+    savings += [f"{size(roomier.smem_bytes)} of shared memory"] * (roomier.smem_bytes != block.smem_bytes)
+    return f"; with {listed(savings)} it would hold {roomier.blocks_per_sm}"

@@ -39,7 +39,7 @@ _SET_HELP = "Change a figure that `tilecast gpus` shows: sms=64, l2_capacity=100
 _FIGURES = [f"{name}=" for name in DIMENSIONS]
 
 GpuOption = Annotated[
-    str | None, _option("--gpu", section="GPU", choices=gpu_names(), metavar="GPU", help=_GPU_HELP)
+    list[str] | None, _option("--gpu", section="GPU", choices=gpu_names(), metavar="GPU", help=_GPU_HELP)
 ]
 SetOption = Annotated[
     list[str] | None,
@@ -122,7 +122,7 @@ def sweeps(defaults: Mapping[str, Any], gpu: str | None = "h100") -> Callable[[C
         shown = inspect.signature(View).parameters if own.pop("view", None) else {}
         swept = [
             *(_parameter(name, default) for name, default in defaults.items()),
-            _keyword("gpu", GpuOption, gpu),
+            _keyword("gpu", GpuOption, [gpu] if gpu else None),
             _keyword("set", SetOption, None),
         ]
 

@@ -38,13 +38,14 @@ def width() -> int:
     return min(MAX_WIDTH, _Console().width) if sys.stdout.isatty() else MAX_WIDTH
 
 
-def say(*parts: str, style: str = "") -> None:
-    """A paragraph on standard output, wrapped between words. With no parts, an empty line."""
+def say(*parts: str, style: str = "", indent: str = "") -> None:
+    """A paragraph on standard output, wrapped between words, with `indent` before its first line."""
     console = _Console()
     text = Text.assemble(*((printable(part), _style_of(part)) for part in parts), style=style)
-    for line in text.wrap(console, width(), overflow="ignore" if not text else "fold"):
+    for line in text.wrap(console, max(20, width() - len(indent))):
         line.rstrip()
-        console.print(line, soft_wrap=True)
+        console.print(Text.assemble((indent, _style_of(indent)), line), soft_wrap=True)
+        indent = " " * len(indent)
 
 
 def note(message: str) -> None:
@@ -69,7 +70,7 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], indent: st
             before, after = (padding, "") if rightward[i] else ("", padding)
             segments += [
                 Segment((GAP if i else indent) + before),
-                Segment(text, Style.parse(_style_of(cell))),
+                Segment(text, Style.parse(_style_of(cell) or "none")),
                 Segment("\n" if i == last else after),
             ]
     _Console().print(Segments(segments), crop=False, end="")

@@ -1,14 +1,15 @@
 """The kinds of question: for each, its marker column, the call that answers it and the keys of its result."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, get_args
 
 from tilecast.model import calls
 from tilecast.tables import records
 from tilecast.tables.inputs import INPUTS
+from tilecast.tables.records import Record
 
 REQUIRED = inspect.Parameter.empty
 
@@ -29,7 +30,9 @@ class Kind:
     name: str
     marker: str
     call: Callable[..., Any]
-    results: Mapping[str, Callable[[Any], Any]]  # each key, and how to read it from the call's result
+    results: records.Keys = field(default_factory=lambda: records.KERNEL)
+    detail: Callable[[Any], Record] = records.kernel_detail
+    best_first: str = "time_us"  # what --top ranks by when there is no --sort
     not_columns: Collection[str] = ()  # inputs whose column holds a measurement instead
 
     @cached_property
@@ -44,12 +47,26 @@ class Kind:
     def required(self) -> list[str]:
         return [name for name, default in self.defaults.items() if default is REQUIRED]
 
+    def settled(self, result: Any) -> Record:
+        """The inputs whose default depends on the question, as the model settled them."""
+        settled = {}
+        for source in (getattr(result, "workload", None), getattr(result, "deployment", None), result):
+            settled |= {name: getattr(source, name) for name in self._open if hasattr(source, name)}
+        return settled
 
-ATTENTION = Kind("attention", "q_heads", calls.attention, records.KERNEL, not_columns=("regs",))
-MOE = Kind("MoE layers", "experts", calls.experts, records.KERNEL)
-COLLECTIVE = Kind("collectives", "op", calls.collective, records.KERNEL)
-GEMM = Kind("GEMM", "m", calls.gemm, records.KERNEL)
-OCCUPANCY = Kind("occupancy", "threads", calls.occupancy, records.OCCUPANCY)
+    @cached_property
+    def _open(self) -> list[str]:
+        return [name for name, default in self.defaults.items() if default is None]
+
+
+MLA = Kind("MLA", "latent_dim", calls.mla)
+ATTENTION = Kind("attention", "q_heads", calls.attention, not_columns=("regs",))
+MOE = Kind("MoE layers", "experts", calls.experts)
+COLLECTIVE = Kind("collectives", "op", calls.collective)
+GEMM = Kind("GEMM", "m", calls.gemm)
+OCCUPANCY = Kind(
+    "occupancy", "threads", calls.occupancy, records.OCCUPANCY, records.occupancy_detail, "-occupancy"
+)
 
 # A table is of the first kind whose marker column it has.
-KINDS = (ATTENTION, MOE, COLLECTIVE, GEMM, OCCUPANCY)
+KINDS = (MLA, ATTENTION, MOE, COLLECTIVE, GEMM, OCCUPANCY)

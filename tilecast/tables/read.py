@@ -2,7 +2,7 @@
 
 import io
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -41,6 +41,7 @@ class Row:
     arguments: Mapping[str, Any]  # the inputs that are not empty, typed
     measured: Mapping[str, Any]  # the columns with a result's name that are not empty
     cells: Mapping[str, str]  # every column's text, by name; an unknown column's name is its title
+    overrides: tuple[tuple[str, str], ...] = ()  # its `set`
     error: InputError | None = None  # of the first cell that cannot be read
 
     def predict(self, gpu: Gpu) -> Any:
@@ -76,11 +77,11 @@ class Table:
                     yield self._row(line, cells)
 
     def locate(self, line: int, error: InputError) -> InputError:
-        """The error as the table's reader needs it: with the file, the line and the column."""
+        """The error with its line and column in front."""
         titles = {column.name: column.title for column in self.columns}
         column = next((f", column {titles[name]}" for name in error.inputs if name in titles), "")
         cause = error.spelled(lambda name: "" if str(error).startswith(f"`{name}`: ") else name)
-        return InputError(f"{self.name}, line {line}{column}: {cause.removeprefix(': ')}")
+        return InputError(f"line {line}{column}: {cause.removeprefix(': ')}")
 
     def _row(self, line: int, cells: Sequence[str]) -> Row:
         texts = {column.name: cell for column, cell in zip(self.columns, cells, strict=False)}
@@ -98,13 +99,13 @@ class Table:
                 except InputError as error:
                     errors.append(f"`{column.name}`: {error}")
         errors += [f"`{name}`: give a value" for name in self.kind.required if name not in values["input"]]
-        gpu = values["gpu"].get("gpu")
+        gpu, overrides = values["gpu"].get("gpu"), values["gpu"].get("set", ())
         try:
-            gpu = gpu and overridden(gpu, values["gpu"].get("set", ()))
+            gpu = gpu and overridden(gpu, overrides)
         except InputError as error:
             errors.append(f"`set`: {error}")
         first_error = InputError(errors[0]) if errors else None
-        return Row(line, self.kind, gpu, values["input"], values["measured"], texts, first_error)
+        return Row(line, self.kind, gpu, values["input"], values["measured"], texts, overrides, first_error)
 
     @contextmanager
     def _naming_the_file(self) -> Iterator[None]:
@@ -132,7 +133,7 @@ def read_rows(path: Path) -> list[Row]:
         rows = list(table)
     for row in rows:
         if row.error:
-            raise table.locate(row.line, row.error)
+            raise InputError(f"{table.name}, {table.locate(row.line, row.error)}")
     return rows
 
 
@@ -155,9 +156,10 @@ def _columns(titles: Sequence[str], kind: Kind) -> list[Column]:
     titles = [title.strip() for title in titles]
     while not titles[-1]:
         titles.pop()
+    names = set(map(dialect.column_name, titles))
     columns: dict[str, Column] = {}
     for position, title in enumerate(titles, 1):
-        column = _column(title or f"column_{position}", kind)
+        column = _column(title or f"column_{position}", kind, names)
         if column.name in columns and column.role != "other":
             raise InputError(f"two columns are named {column.name}; remove one")
         name = f"{column.name}_{position}" if column.name in columns else column.name
@@ -165,13 +167,18 @@ def _columns(titles: Sequence[str], kind: Kind) -> list[Column]:
     return list(columns.values())
 
 
-def _column(title: str, kind: Kind) -> Column:
+def _column(title: str, kind: Kind, names: Collection[str]) -> Column:
     name = dialect.column_name(title)
     if name in ("gpu", "set"):
         return Column(title, name, "gpu")
     if name in kind.columns:
         return Column(title, name, "input")
-    return Column(title, name, "measured") if name in kind.results else Column(title, title, "other")
+    # In predict's own output, measured_time_us is the measurement, and time_us is a prediction to make again.
+    if name in kind.results and f"measured_{name}" in names:
+        return Column(title, f"earlier_{name}", "other")
+    if (result := name.removeprefix("measured_")) in kind.results:
+        return Column(title, result, "measured")
+    return Column(title, title, "other")
 
 
 def _is_number(column: Column) -> bool:

@@ -1,0 +1,124 @@
+"""Records as a table in human units that fits the terminal."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilecast import readable
+from tilecast.cli import terminal
+from tilecast.cli.terminal import Styled
+from tilecast.hw_profiles.figures import DIMENSIONS
+from tilecast.tables.inputs import INPUTS
+from tilecast.tables.records import Record
+
+MAX_CELL_CHARS = 40
+
+TITLES = {
+    "time_us": "time",
+    "low_us": "80% range",
+    "ideal_us": "ideal",
+    "measured_time_us": "measured",
+    "error_pct": "error",
+    "hbm_read_bytes": "HBM read",
+    "hbm_write_bytes": "HBM written",
+    "l2_bytes": "L2",
+    "sram_bytes": "SRAM",
+    "l2_hit_rate": "L2 hits",
+    "smem_bytes": "smem",
+    "blocks_per_sm": "blocks/SM",
+    "weight_bytes": "weights",
+    "kv_bytes": "KV cache",
+    "free_bytes": "free",
+    "ttft_ms": "TTFT",
+    "tpot_ms": "TPOT",
+    "max_gap_ms": "worst gap",
+    "latency_s": "latency",
+    "tokens_per_s": "tok/s",
+    "tokens_per_s_per_gpu": "tok/s/GPU",
+    "cost_per_mtok": "$/Mtok",
+    "gpus_needed": "GPUs",
+}
+_FORMATS: dict[str, Callable[[Any], str]] = {
+    "error_pct": "{:+.1f}%".format,
+    "occupancy": lambda share: f"{100 * share:.3g}%",
+    "l2_hit_rate": readable.percent,
+    "waves": "{:,.2f}".format,
+    "flops": lambda flops: readable.metric(flops, "FLOP"),
+    "tokens_per_s": readable.digits,
+    "smem_bytes": "{:,} B".format,
+    "_us": readable.duration,
+    "_ms": lambda ms: readable.duration(1e3 * ms),
+    "_s": lambda seconds: readable.duration(1e6 * seconds),
+    "bytes": readable.size,
+}
+_WARNINGS = {("evidence", "extrapolated"), ("fits", False), ("meets_targets", False)}
+
+
+def title(key: str) -> str:
+    return TITLES.get(key, key)
+
+
+def cell(key: str, record: Record) -> Styled:
+    value = record.get(key)
+    return Styled(_text(key, value, record), "yellow" if (key, value) in _WARNINGS else "")
+
+
+def label(record: Record, keys: Sequence[str]) -> str:
+    """What tells one record from the others: "h100-sxm, batch 8"."""
+    named = ("gpu", "model", "impl")
+    return ", ".join(cell(key, record) if key in named else f"{key} {cell(key, record)}" for key in keys)
+
+
+def varying(records: Sequence[Record], keys: Sequence[str]) -> list[str]:
+    return [key for key in keys if any(record.get(key) != records[0].get(key) for record in records)]
+
+
+def print_records(
+    records: Sequence[Record], keys: Sequence[str], optional: Sequence[str] = (), remarks: Sequence[str] = ()
+) -> list[str]:
+    """Print the columns `keys`, with a remark after each row, and return those that fitted.
+
+    Where the table is too wide, it gives up the columns in `optional` from the last.
+    """
+    remarks = remarks or [""] * len(records)
+    columns = {key: [cell(key, record) for record in records] for key in keys}
+    widths = {
+        key: terminal.column_widths([title(key)], [[c] for c in cells])[0] for key, cells in columns.items()
+    }
+    room = terminal.width() - min(max(map(len, remarks)), 24)
+    for key in reversed(optional):
+        if sum(widths[shown] + len(terminal.GAP) for shown in columns) > room:
+            columns.pop(key, None)
+    rows = [[*cells, remark] for *cells, remark in zip(*columns.values(), remarks, strict=True)]
+    terminal.print_table(
+        [*map(title, columns), ""], [_with_refusal(*pair) for pair in zip(rows, records, strict=True)]
+    )
+    return list(columns)
+
+
+def _with_refusal(row: list[str], record: Record) -> list[str]:
+    """A row with no answer gives its reason in place of the empty cells."""
+    why = record.get("error") or (record.get("time_us", 0) is None and record.get("reason"))
+    if not why:
+        return row
+    while row and row[-1] in ("", "-"):
+        row.pop()
+    kept = row[: row.index("-")] if "-" in row and not record.get("error") else row
+    return [*kept, Styled(why if record.get("error") else f"cannot launch: {why}", "red")]
+
+
+def _text(key: str, value: Any, record: Record) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, str):
+        return value if len(value) <= MAX_CELL_CHARS else f"{value[: MAX_CELL_CHARS - 3]}..."
+    if key == "low_us":
+        return readable.span(value, record["high_us"])
+    if key in DIMENSIONS:
+        return DIMENSIONS[key].format(value)
+    if form := _FORMATS.get(key) or next((form for end, form in _FORMATS.items() if key.endswith(end)), None):
+        return form(value)
+    if isinstance(value, int):
+        return f"{value:,}"
+    return f"{value:g}" if key in INPUTS else readable.digits(value)

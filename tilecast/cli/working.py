@@ -1,0 +1,124 @@
+"""The tables that --explain prints."""
+
+from collections.abc import Sequence
+
+from tilecast.cli.terminal import bar, print_table, say
+from tilecast.hw_profiles import Gpu
+from tilecast.model import explain, what_if
+from tilecast.model.estimate import Busy, Estimate, Traffic
+from tilecast.model.occupancy import Occupancy
+from tilecast.model.what_if import Ask
+from tilecast.readable import duration, listed, percent, size
+
+INDENT = "  "
+NOTICEABLE = 1.005
+
+
+def section(heading: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    say()
+    say(heading, style="bold")
+    print_table(header, rows, INDENT)
+
+
+def kernel(ask: Ask) -> None:
+    estimate: Estimate = ask()
+    launches(estimate)
+    limits(
+        estimate.main.occupancy,
+        estimate.gpu,
+        f"Blocks of the {estimate.main.launch.kernel} that an SM can hold",
+    )
+    resources(estimate.busy_us, estimate.traffic, estimate.time_us)
+    gap(explain.gap(estimate))
+    doublings(ask, estimate.gpu)
+
+
+def launches(estimate: Estimate) -> None:
+    rows = [
+        [
+            timed.launch.kernel,
+            *(f"{count:,}" for count in (timed.blocks, timed.launch.threads, timed.launch.regs)),
+            size(timed.launch.smem_bytes),
+            f"{timed.busy_sms:,} of {estimate.gpu.sms:,}",
+            f"{timed.waves:,.2f}",
+            timed.busy_us.bound,
+            duration(timed.time_us),
+        ]
+        for timed in estimate.launches
+    ]
+    section(
+        "Launches",
+        ["kernel", "blocks", "threads", "regs", "smem", "SMs used", "waves", "bound", "time"],
+        rows,
+    )
+
+
+def limits(occupancy: Occupancy, gpu: Gpu, heading: str = "") -> None:
+    warps = -(-occupancy.threads // gpu.warp_size)
+    uses = {
+        "warps": (f"{warps:,}", f"{gpu.max_warps_per_sm:,}"),
+        "regs": (f"{occupancy.regs * occupancy.threads:,}", f"{gpu.register_file // 4:,}"),
+        "smem": (size(occupancy.smem_bytes), size(gpu.smem_per_sm)),
+        "blocks": ("1", f"{occupancy.limits.blocks:,}"),
+    }
+    rows = [
+        [
+            name,
+            *uses[name],
+            "-" if limit is None else f"{limit:,}",
+            "< binds" * (limit == occupancy.blocks_per_sm),
+        ]
+        for name, limit in occupancy.limits._asdict().items()
+    ]
+    header = ["limit", "a block uses", "an SM has", "blocks", ""]
+    if heading:
+        section(heading, header, rows)
+    else:
+        print_table(header, rows, INDENT)
+
+
+def resources(busy: Busy, traffic: Traffic, time_us: float) -> None:
+    moved = {"hbm": traffic.hbm_bytes, "l2": traffic.l2_bytes, "sram": traffic.sram_bytes}
+    rows = [
+        [
+            name,
+            size(moved[name]) if name in moved else "",
+            duration(us),
+            percent(us / time_us),
+            bar(us / time_us),
+        ]
+        for name, us in busy._asdict().items()
+        if us
+    ]
+    section(
+        "What each resource would take alone (they overlap)",
+        ["resource", "bytes", "time", "of total", ""],
+        rows,
+    )
+
+
+def gap(terms: Sequence[explain.Term]) -> None:
+    total_us = sum(term.time_us for term in terms)
+    rows = [
+        [name, "+" * (i > 0 and us > 0) + duration(us), bar(us / total_us)]
+        for i, (name, us) in enumerate(terms)
+    ]
+    section("From the ideal to the estimate", ["", "", ""], [*rows, ["estimate", duration(total_us), ""]])
+
+
+def doublings(ask: Ask, gpu: Gpu) -> None:
+    tried = what_if.doublings(ask, gpu)
+    rows = [
+        [
+            one.change,
+            duration(one.result.time_us),
+            f"{one.speedup:.2f}x",
+            one.result.bound,
+            bar(one.speedup - 1),
+        ]
+        for one in tried
+        if max(one.speedup, 1 / one.speedup) >= NOTICEABLE
+    ]
+    section("Doubling one figure (--set FIGURE=2x)", ["figure", "time", "speed-up", "bound then", ""], rows)
+    if idle := [one.change for one in tried if max(one.speedup, 1 / one.speedup) < NOTICEABLE]:
+        say(f"No gain from {listed(idle, 'or')}.", style="dim", indent=INDENT)

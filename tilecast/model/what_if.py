@@ -1,0 +1,117 @@
+"""What would help: the same question, asked again with one thing changed."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from tilecast.errors import InputError
+from tilecast.hw_profiles import Gpu, load_gpu
+from tilecast.model.dtypes import ELEMENT_BYTES, has_tensor_cores
+from tilecast.model.estimate import Estimate
+from tilecast.model.occupancy import Occupancy
+from tilecast.model.workloads import Attention, Gemm
+from tilecast.readable import counted
+
+# A prediction with its arguments bound, any of which can be given again: functools.partial(attention, ...).
+Ask = Callable[..., Any]
+Changes = Mapping[str, Mapping[str, Any]]  # arguments to change, under the words for that change
+
+WORTHWHILE = 1.15  # a smaller speed-up is within the error of most predictions
+LIBRARIES = ("fa2", "fa3", "fa4", "cudnn", "flashinfer", "aiter", "ck")
+DOUBLED = (
+    "hbm_bandwidth",
+    "tensor_rate",
+    "sms",
+    "clock",
+    "exps_per_clock",
+    "vector_rate",
+    "sram_bandwidth",
+    "l2_bandwidth",
+    "l2_capacity",
+    "smem_per_sm",
+    "register_file",
+    "llc_bandwidth",
+    "link_bandwidth",
+    "pcie_bandwidth",
+)
+
+
+class WhatIf(NamedTuple):
+    change: str
+    speedup: float
+    result: Any
+
+    def __str__(self) -> str:
+        return f"{self.change} would be {self.speedup:.1f} times faster"
+
+
+def remedy(ask: Ask, estimate: Estimate) -> WhatIf | None:
+    """The change most worth making: one that keeps the maths, or else a narrower format."""
+    others = _tried(ask, estimate, _libraries(estimate))
+    # Two libraries' errors do not cancel, so the other must win even at the slow end of its range.
+    same_maths = [
+        *_tried(ask, estimate, _splits(estimate)),
+        *(o for o in others if o.result.high_us < estimate.time_us),
+    ]
+    return _best(same_maths) or _best(_tried(ask, estimate, _formats(estimate)))
+
+
+def doublings(ask: Ask, gpu: Gpu) -> list[WhatIf]:
+    """What twice each hardware figure would buy, the most first. `change` is the figure's name."""
+    changes = {name: {"gpu": load_gpu(gpu, {name: "2x"})} for name in DOUBLED if getattr(gpu, name)}
+    return sorted(_tried(ask, ask(), changes), key=lambda what_if: -what_if.speedup)
+
+
+def room_for_one_more(ask: Ask, block: Occupancy) -> Occupancy | None:
+    """The block with the least cut to its registers and shared memory that lets an SM hold more of them."""
+    if {"warps", "blocks"} & set(block.limiter.split("+")):
+        return None
+    changes = {}
+    for limit, name in (("regs", "regs"), ("smem", "smem_bytes")):
+        if getattr(block.limits, limit) == block.blocks_per_sm:
+
+            def binds(amount: int, limit: str = limit, name: str = name) -> bool:
+                return bool(getattr(ask(**{name: amount}).limits, limit) <= block.blocks_per_sm)
+
+            changes[name] = bisect_left(range(1, getattr(block, name)), True, key=binds)
+    return ask(**changes) if all(changes.values()) else None
+
+
+def _tried(ask: Ask, result: Any, changes: Changes) -> Iterator[WhatIf]:
+    for change, arguments in changes.items():
+        try:
+            changed = ask(**arguments)
+        except InputError:  # this GPU or kernel cannot do that
+            continue
+        yield WhatIf(change, result.time_us / changed.time_us, changed)
+
+
+def _best(what_ifs: Iterable[WhatIf]) -> WhatIf | None:
+    best = max(what_ifs, key=lambda what_if: what_if.speedup, default=None)
+    return best if best and best.speedup >= WORTHWHILE else None
+
+
+def _splits(estimate: Estimate) -> Changes:
+    work, main = estimate.workload, estimate.main
+    if not isinstance(work, Attention) or work.phase == "backward":
+        return {}
+    one_wave = estimate.gpu.sms * main.launch.splits // main.launch.block_count
+    counts = sorted({2**power for power in range(8)} | {min(max(one_wave, 1), 128)})
+    return {counted(count, "split"): {"splits": count, "split_policy": None} for count in counts}
+
+
+def _libraries(estimate: Estimate) -> Changes:
+    if not isinstance(estimate.workload, Attention):
+        return {}
+    return {name: {"impl": name} for name in LIBRARIES if name != estimate.impl}
+
+
+def _formats(estimate: Estimate) -> Changes:
+    work, streaming = estimate.workload, estimate.bound == "hbm"
+    if isinstance(work, Attention) and streaming and ELEMENT_BYTES[work.kv_dtype] > 1:
+        return {"an fp8 KV cache": {"kv_dtype": "fp8"}}
+    if isinstance(work, Gemm) and streaming and ELEMENT_BYTES[work.weight_dtype] > 1:
+        return {"fp8 weights": {"weight_dtype": "fp8"}}
+    if ELEMENT_BYTES[work.dtype] > 1 and has_tensor_cores(estimate.gpu, "fp8"):
+        return {"fp8": {"dtype": "fp8"}}
+    return {}

@@ -1,0 +1,101 @@
+"""From a question to its record, and the ranking of records."""
+
+import heapq
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple, TypeVar
+
+from tilecast.errors import InputError, unknown
+from tilecast.hw_profiles import Gpu
+from tilecast.hw_profiles.figures import figures
+from tilecast.model.occupancy import CannotLaunchError
+from tilecast.tables import records
+from tilecast.tables.kinds import REQUIRED, Kind
+from tilecast.tables.records import Record
+from tilecast.tables.sweep import Point
+
+Item = TypeVar("Item")
+
+
+class Answer(NamedTuple):
+    """A question and its record. The typed result is large and quick to make again, so it is not kept."""
+
+    point: Point
+    record: Record
+
+
+def answer(kind: Kind, point: Point, detailed: bool = False, keep_going: bool = False) -> Answer:
+    """The record has the GPU, every input as it was settled, and the results; `detailed` adds nested ones."""
+    record = gpu_record(point.gpu)
+    record |= {name: None if default is REQUIRED else default for name, default in kind.defaults.items()}
+    record |= {name: as_cell(value) for name, value in point.arguments.items()}
+    record |= {key: None for key in kind.results if key not in record}
+    try:
+        result = kind.call(gpu=point.gpu, **point.arguments)
+    except CannotLaunchError as refusal:
+        record |= {
+            key: value for key, value in records.cannot_launch(refusal.occupancy).items() if key in record
+        }
+    except InputError as error:
+        if not keep_going:
+            raise
+        return Answer(point, record | {"error": error.spelled(str)})
+    else:
+        record |= kind.settled(result) | records.read(kind.results, result)
+        record |= kind.detail(result) if detailed else {}
+    return Answer(point, record | {"error": None} if keep_going else record)
+
+
+def gpu_record(gpu: Gpu) -> Record:
+    """The GPU's name and, if it was changed, `set` and the value that each changed figure now has."""
+    if not gpu.overrides:
+        return {"gpu": gpu.name}
+    changed = [override.partition("=")[0] for override in gpu.overrides]
+    values = {figure.name: figure.value for figure in figures(gpu) if figure.name in changed}
+    return {"gpu": gpu.name, "set": " ".join(gpu.overrides)} | {name: values[name] for name in changed}
+
+
+def as_cell(value: Any) -> Any:
+    """An input as a cell would spell it."""
+    if isinstance(value, tuple):
+        return ",".join(f"{len(list(copies))}x{length}" for length, copies in groupby(value))
+    if isinstance(value, dict):
+        return ",".join(f"{gpu}={dollars:g}" for gpu, dollars in value.items())
+    return value
+
+
+def flat_keys(record: Record) -> list[str]:
+    return [key for key, value in record.items() if not isinstance(value, dict | list)]
+
+
+def ranked(
+    items: Iterable[Item], sort: str, top: int | None, record_of: Callable[[Item], Record]
+) -> list[Item]:
+    """Ordered by the keys in `sort`, where -KEY is largest first. Those with no value come last."""
+    order = [(key.strip().lstrip("-+"), key.strip().startswith("-")) for key in sort.split(",")]
+
+    def place(item: Item) -> list[tuple[bool, bool, Any]]:
+        record = record_of(item)
+        values = [(record[_key(name, record)], falling) for name, falling in order]
+        return [
+            (value is None, isinstance(value, str), _Falling(value) if falling else value)
+            for value, falling in values
+        ]
+
+    return sorted(items, key=place) if top is None else heapq.nsmallest(top, items, key=place)
+
+
+class _Falling(NamedTuple):
+    value: Any
+
+    def __lt__(self, other: Sequence[Any]) -> bool:
+        return bool(other[0] < self.value)
+
+
+def _key(name: str, record: Record) -> str:
+    """The record's key for a name as typed, in which the unit may be left out."""
+    name = name.lower().replace("-", "_")
+    for key in (name, f"{name}_us", f"{name}_ms", f"{name}_s"):
+        if key in record and not isinstance(record[key], dict | list):
+            return key
+    raise unknown("`sort` key", name, flat_keys(record))
