@@ -278,9 +278,13 @@ class Collective:
 class FixedCost:
     """What a serving engine adds to a step `per` layer or sequence: host work, sampling and small kernels."""
 
+    engine: str
     per: str
 
     dtype = "fp32"
-    kind = "engine"
     flops = 0.0
     min_bytes = 0.0
+
+    @property
+    def kind(self) -> str:
+        return self.engine

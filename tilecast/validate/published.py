@@ -6,8 +6,9 @@ from tilecast.errors import InputError
 from tilecast.validate.fit import Case
 from tilecast.validate.published_attention import attention_cases
 from tilecast.validate.published_products import product_cases
+from tilecast.validate.published_requests import request_cases
 
-READERS = (attention_cases, product_cases)
+READERS = (attention_cases, product_cases, request_cases)
 
 
 def published_cases(folder: Path) -> list[Case]:

@@ -34,8 +34,8 @@ def forward_calls(deployment: Deployment, parts: tuple[Part, ...]) -> Calls:
     )
     if engine := deployment.engine:
         sequences = sum(part.batch for part in own)
-        yield Call(f"{engine} fixed cost a layer", "engine", FixedCost("layer"), model.layers)
-        yield Call(f"{engine} fixed cost a sequence", "engine", FixedCost("sequence"), sequences)
+        yield Call(f"{engine} fixed cost a layer", "engine", FixedCost(engine, "layer"), model.layers)
+        yield Call(f"{engine} fixed cost a sequence", "engine", FixedCost(engine, "sequence"), sequences)
 
 
 def _times(count: int, calls: Calls) -> Calls:
