@@ -42,6 +42,15 @@ def percent(share: float) -> str:
     return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
 
 
+def parameters(count: float) -> str:
+    """As models are named: 494M, 8.03B, 1,026B."""
+    return f"{digits(count / 1e9)}B" if count >= 999.5e6 else f"{digits(count / 1e6)}M"
+
+
+def dollars(amount: float) -> str:
+    return f"${amount:,.2f}" if amount >= 0.1 else f"${digits(amount)}"
+
+
 def counted(count: float, noun: str) -> str:
     return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"
 

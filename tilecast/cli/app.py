@@ -22,8 +22,14 @@ COMMANDS = {
     "attention": ("calls", "One kernel"),
     "gemm": ("calls", "One kernel"),
     "occupancy": ("calls", "One kernel"),
+    "decode": ("steps", "A whole model"),
+    "prefill": ("steps", "A whole model"),
+    "memory": ("memory", "A whole model"),
+    "generate": ("generate", "A whole model"),
+    "compare": ("compare", "A whole model"),
     "predict": ("predict", "Tables and catalogues"),
     "gpus": ("catalogue", "Tables and catalogues"),
+    "models": ("catalogue", "Tables and catalogues"),
     "refit": ("refit", "Measure and fit"),
 }
 

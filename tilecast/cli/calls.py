@@ -6,7 +6,7 @@ from tilecast.cli import working
 from tilecast.cli.options import View, sweeps
 from tilecast.cli.respond import Page, respond
 from tilecast.cli.summary import (
-    EVIDENCE,
+    evidence_fact,
     gpu_label,
     print_facts,
     rate_fact,
@@ -71,15 +71,15 @@ def _show_kernel(ask: Ask) -> None:
         rate=rate_fact(estimate),
         launch=_launch_fact(estimate.main),
         traffic=traffic_fact(estimate.traffic),
-        evidence=EVIDENCE[estimate.evidence],
+        evidence=evidence_fact(estimate.evidence),
     )
 
 
 def _launch_fact(main: TimedLaunch) -> str:
     splits = f" ({main.launch.splits} splits)" if main.launch.splits > 1 else ""
     return (
-        f"{counted(main.blocks, 'block')}{splits} of {main.launch.threads} threads in {main.waves:,.2f} waves; "
-        f"{main.occupancy.blocks_per_sm} an SM, {main.occupancy.occupancy:.1%} occupancy"
+        f"{counted(main.blocks, 'block')}{splits} of {main.launch.threads} threads "
+        f"in {main.waves:,.2f} waves; {main.occupancy.blocks_per_sm} an SM, {main.occupancy.occupancy:.1%} occupancy"
     )
 
 

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from tilecast.cli.columns import print_records
 from tilecast.cli.options import FormatOption, GpuOption, SetOption, View, parse_sweep
 from tilecast.cli.respond import borrowings, write_records
 from tilecast.cli.summary import print_facts
@@ -12,7 +13,9 @@ from tilecast.cli.terminal import Styled, print_table, say
 from tilecast.hw_profiles import Gpu, gpu_names
 from tilecast.hw_profiles.figures import figures
 from tilecast.model.estimate import WEAKEST_FIRST
+from tilecast.model.llm import Model, load_model, model_names
 from tilecast.readable import digits, metric, size
+from tilecast.tables.ranges import items_of
 from tilecast.tables.records import Record
 
 SIDE_BY_SIDE = 4
@@ -39,6 +42,45 @@ def gpus(
         _print_figures(chosen)
     else:
         _print_gpus(chosen)
+
+
+def models(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[MODEL]...", help="Only these, which may be configs or ids.", show_default=False
+        ),
+    ] = None,
+    format: FormatOption = "table",
+) -> None:
+    """List the built-in models, or show what tilecast makes of a config.json."""
+    asked = [name for text in names or () for name in items_of(text)]
+    records = [_model_record(load_model(name)) for name in asked or model_names()]
+    if (format := View(format).format) != "table":
+        write_records(records, format)
+        return
+    keys = [
+        "model",
+        "parameters",
+        "active_parameters",
+        "architecture",
+        "layers",
+        "hidden",
+        "max_context",
+        "source",
+    ]
+    if "source" not in print_records(records, keys, keys[4:]):
+        say()
+        say(
+            "Each preset's dimensions are those of its config.json; --format csv adds the sources.",
+            style="dim",
+        )
+
+
+def _model_record(model: Model) -> Record:
+    figures = "parameters active_parameters layers hidden vocab max_context weight_dtype source"
+    about = {"model": model.name, "name": model.name, "architecture": model.summary}
+    return about | {key: getattr(model, key) or None for key in figures.split()}
 
 
 def _gpu_record(gpu: Gpu) -> Record:
@@ -98,6 +140,6 @@ def _print_figures(chosen: Sequence[Gpu]) -> None:
     for gpu in chosen:
         say()
         say(Styled(gpu.title or gpu.name, "bold"), f" ({gpu.architecture}; links: {gpu.link_topology})")
-        print_facts(**gpu.sources, set=", ".join(gpu.overrides), evidence=_evidence(gpu))
+        print_facts(gpu.sources, set=", ".join(gpu.overrides), evidence=_evidence(gpu))
     for line in borrowings(chosen):
         say(line, style="dim")

@@ -10,6 +10,12 @@ from tilecast.readable import listed
 from tilecast.tables.inputs import INPUTS
 from tilecast.tables.records import Record
 
+SUBJECTS = {
+    "time_us": "The time",
+    "tokens_per_s": "Throughput",
+    "max_batch": "The largest batch",
+    "occupancy": "Occupancy",
+}
 MARKED = ("bound", "splits", "limiter", "fits")
 
 
@@ -19,13 +25,16 @@ def verdict(records: Sequence[Record], swept: Sequence[str], key: str) -> str:
     if not answered:
         return f"None of these {len(records):,} has an answer."
     least, most = (pick(answered, key=lambda record: record[key]) for pick in (min, max))
-    low, high = (f"{cell(key, record)} ({label(record, swept)})" for record in (least, most))
+    low, high = (f"{_figure(key, record)} ({label(record, swept)})" for record in (least, most))
+    same_work = not any(name in INPUTS and INPUTS[name].section == "Shape" for name in swept)
     if cell(key, least) == cell(key, most):
-        opening = f"The {title(key)} is {cell(key, least)} throughout"
-    elif key == "time_us" and not any(name in INPUTS and INPUTS[name].section == "Shape" for name in swept):
-        opening = _race(sorted(answered, key=lambda record: record[key]), swept)
+        opening = f"{SUBJECTS[key]} is {_figure(key, least)}" + (
+            f" ({label(least, swept)})" if len(answered) == 1 else " throughout"
+        )
+    elif same_work and key in ("time_us", "tokens_per_s"):
+        opening = _race(answered, swept, key)
     else:
-        opening = f"The {title(key)} goes from {low} to {high}"
+        opening = f"{SUBJECTS[key]} ranges from {low} to {high}"
     return "; ".join([opening, *_bounds(answered, swept), *_misfits(records)]) + "."
 
 
@@ -42,14 +51,18 @@ def print_sweep(
         say(f"In every row: {', '.join(constant)}.", style="dim")
 
 
-def _race(fastest_first: Sequence[Record], swept: Sequence[str]) -> str:
+def _race(answered: Sequence[Record], swept: Sequence[str], key: str) -> str:
     """For the same work done in several ways."""
-    best, *others = fastest_first
-    rivals = others if len(others) <= 2 else others[-1:]
+    best, *others = sorted(answered, key=lambda record: record[key], reverse=key != "time_us")
     ratios = [
-        f"{one['time_us'] / best['time_us']:.2f} times as fast as {label(one, swept)}" for one in rivals
+        f"{max(one[key] / best[key], best[key] / one[key]):.2f} times as fast as {label(one, swept)}"
+        for one in (others if len(others) <= 2 else others[-1:])
     ]
-    return f"Fastest is {label(best, swept)} at {cell('time_us', best)}, {listed(ratios)}"
+    return f"Fastest is {label(best, swept)} at {_figure(key, best)}, {listed(ratios)}"
+
+
+def _figure(key: str, record: Record) -> str:
+    return cell(key, record) + " tokens/s" * (key == "tokens_per_s")
 
 
 def _bounds(records: Sequence[Record], swept: Sequence[str]) -> list[str]:
@@ -57,12 +70,12 @@ def _bounds(records: Sequence[Record], swept: Sequence[str]) -> list[str]:
         return []
     bounds = list(dict.fromkeys(record["bound"] for record in records))
     if len(bounds) == 1:
-        return [f"{'both' if len(records) == 2 else 'all'} are bound by {RESOURCES[bounds[0]]}"]
+        subject = {1: "it is", 2: "both are"}.get(len(records), "all are")
+        return [f"{subject} bound by {RESOURCES[bounds[0]]}"]
     turns = [after for before, after in pairwise(records) if before["bound"] != after["bound"]]
     if len(turns) == 1 and len(swept) == 1 and isinstance(turns[0][swept[0]], int | float):
-        return [
-            f"at {label(turns[0], swept)} the bound moves from {RESOURCES[bounds[0]]} to {RESOURCES[bounds[1]]}"
-        ]
+        before, after = (RESOURCES[bound] for bound in bounds)
+        return [f"at {label(turns[0], swept)} the bound moves from {before} to {after}"]
     return [f"the bound is {listed([RESOURCES[bound] for bound in bounds], 'or')}"]
 
 

@@ -19,7 +19,8 @@ from tilecast.tables.read import TIMES, open_table
 from tilecast.tables.records import Record
 from tilecast.tables.sweep import Sweep
 
-SHOWN = ("blocks_per_sm", "limiter", "bound", "fits", "tokens_per_s", "occupancy", "evidence")
+SHOWN = ("bound", "fits", "tokens_per_s", "evidence")
+OCCUPANCY = ("blocks_per_sm", "occupancy", "limiter")
 
 
 @sweeps({}, gpu=None)
@@ -57,13 +58,13 @@ def _print_table(filling: Filling, records: Iterable[Record]) -> None:
     others = [key_of(column) for column in columns if column.role == "other"]
     times = [key for time in reversed(TIMES) for key in (time, f"measured_{time}") if key in filling.keys]
     times += ["error_pct"] if "error_pct" in filling.keys else []
-    results = [key for key in SHOWN if key in filling.table.kind.results]
+    results = [key for key in (SHOWN if times else OCCUPANCY) if key in filling.table.kind.results]
     shown = 0
     for page in batches(records):
         changing = varying(page, inputs) or inputs
         same = [key for key in inputs if key not in changing and page[0][key] is not None]
         rest = [key for key in others if key not in (*times, *results)]
-        optional = [*results[0 if times else 2 :], *rest]
+        optional = [*(results if times else ()), *rest]
         if shown:
             say()
         print_records(page, [*changing, *times, *results, *rest], optional)
@@ -78,11 +79,13 @@ def _print_table(filling: Filling, records: Iterable[Record]) -> None:
 
 
 def _summary(filling: Filling) -> Iterator[str]:
+    yield from (f"warning: {warning}" for warning in filling.warnings)
     for time, errors in filling.errors.items():
         yield (
             f"{time} on {counted(errors.rows, 'measured row')}: "
             f"mean absolute error {errors.total_absolute_pct / errors.rows:.1f}%, "
-            f"bias {errors.total_pct / errors.rows:+.1f}%, worst {errors.worst_pct:+.1f}% (line {errors.worst_line})"
+            f"bias {errors.total_pct / errors.rows:+.1f}%, "
+            f"worst {errors.worst_pct:+.1f}% (line {errors.worst_line})"
         )
     if filling.refused:
         yield f"{counted(filling.refused, 'row')} could not be answered; each has its cause under `error`"

@@ -10,11 +10,12 @@ from operator import attrgetter
 from tilecast.cli import overview
 from tilecast.cli.columns import label
 from tilecast.cli.options import View
-from tilecast.cli.terminal import progress, say
+from tilecast.cli.terminal import note, progress, say
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
 from tilecast.model.what_if import Ask
 from tilecast.tables.answers import Answer, answer, flat_keys, ranked
+from tilecast.tables.fill import MAX_WARNINGS
 from tilecast.tables.kinds import Kind
 from tilecast.tables.records import Record
 from tilecast.tables.sweep import Sweep
@@ -22,6 +23,7 @@ from tilecast.tables.write import write_csv, write_json
 
 BATCH_ROWS = 1000  # results are written this many at a time, so a small run that fails has written nothing
 MAX_EXPLAINED = 12
+MAX_NOTES = 8
 
 
 @dataclass(frozen=True)
@@ -42,12 +44,15 @@ def respond(page: Page, sweep: Sweep, view: View) -> None:
     answers: Iterable[Answer] = (
         answer(page.kind, point, detailed, view.keep_going) for point in progress(sweep, len(sweep))
     )
+    answers = _warning(answers, warnings := {})
     if view.sort or view.top:
         answers = ranked(answers, view.sort or page.kind.best_first, view.top, attrgetter("record"))
     if view.format == "table":
         _print(page, list(answers), sweep, view)
     else:
         write_records((one.record for one in answers), view.format)
+    for warning in islice(warnings, MAX_WARNINGS):
+        note(f"warning: {warning}")
 
 
 def write_records(records: Iterable[Record], format: str, keys: Sequence[str] = ()) -> None:
@@ -70,11 +75,18 @@ def borrowings(gpus: Iterable[Gpu]) -> Iterator[str]:
         yield f"{name} has no measurements of its own; its efficiencies are borrowed from {lender}."
 
 
+def _warning(answers: Iterable[Answer], warnings: dict[str, None]) -> Iterator[Answer]:
+    """The answers, whose warnings are gathered as they pass."""
+    for one in answers:
+        warnings |= dict.fromkeys(one.warnings)
+        yield one
+
+
 def _print(page: Page, answers: list[Answer], sweep: Sweep, view: View) -> None:
     records = [one.record for one in answers]
     asks = [
         (label(record, sweep.varying), partial(page.kind.call, gpu=point.gpu, **point.arguments))
-        for point, record in answers[: MAX_EXPLAINED + 1]
+        for point, record, *_ in answers[: MAX_EXPLAINED + 1]
         if record[page.columns[0]] is not None
     ]
     if view.explain and len(answers) > MAX_EXPLAINED:
@@ -92,8 +104,10 @@ def _print(page: Page, answers: list[Answer], sweep: Sweep, view: View) -> None:
             records[0].get("error") or f"This cannot launch on {records[0]['gpu']}: {records[0]['reason']}.",
             style="bold",
         )
-    for line in borrowings(point.gpu for point, _ in answers):
-        say(line, style="dim")
+    notes = dict.fromkeys(note for one in answers for note in one.notes)
+    if assumed := [*islice(notes, MAX_NOTES), *borrowings(one.point.gpu for one in answers)]:
+        say()
+        say(" ".join(assumed), style="dim")
     for name, ask in asks if view.explain and page.explain else ():
         if name:
             say()

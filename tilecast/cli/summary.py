@@ -1,17 +1,20 @@
 """The few lines of facts under a verdict."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tilecast.cli.terminal import Styled, say
-from tilecast.hw_profiles import Gpu
+from tilecast.cli.options import flag
+from tilecast.cli.terminal import Styled, printable, say
+from tilecast.errors import InputError
+from tilecast.hw_profiles import Evidence, Gpu
 from tilecast.model.estimate import Traffic
+from tilecast.model.llm import Deployment, Memory
 from tilecast.model.what_if import WhatIf
-from tilecast.readable import duration, metric, percent, size, span
+from tilecast.readable import duration, listed, metric, percent, size, span
 
-EVIDENCE = {
-    "measured": "measured: checked against tilecast's own timings on this GPU",
-    "published": "published: checked against other people's timings on this GPU",
-    "extrapolated": Styled("extrapolated: no timing checks this case, hence the wide range", "yellow"),
+CHECKS = {
+    "measured": "checked against tilecast's own timings on this GPU",
+    "published": "checked against other people's timings on this GPU",
 }
 
 
@@ -19,11 +22,12 @@ def say_verdict(opening: str, cause: str, remedy: WhatIf | None) -> None:
     say(f"{opening}: {cause}{f'; {remedy}' if remedy else ''}.", style="bold")
 
 
-def print_facts(**facts: str) -> None:
+def print_facts(named: Mapping[str, str] | None = None, /, **facts: str) -> None:
+    """Each fact that is not empty, beside its name."""
+    facts = {**(named or {}), **{name.replace("_", " "): fact for name, fact in facts.items() if fact}}
     width = max(map(len, facts))
     for name, fact in facts.items():
-        if fact:
-            say(fact, indent=Styled(f"  {name.replace('_', ' '):<{width}}  ", "dim"))
+        say(fact, indent=Styled(f"  {printable(name):<{width}}  ", "dim"))
 
 
 def gpu_label(gpu: Gpu) -> str:
@@ -45,3 +49,35 @@ def traffic_fact(traffic: Traffic) -> str:
         f"HBM {size(traffic.hbm_bytes)}; L2 {size(traffic.l2_bytes)} ({percent(traffic.l2_hit_rate)} hits); "
         f"shared memory {size(traffic.sram_bytes)}"
     )
+
+
+def evidence_fact(evidence: Evidence, operations: Sequence[str] = ()) -> str:
+    if evidence in CHECKS:
+        return f"{evidence}: {CHECKS[evidence]}"
+    unchecked = listed(operations) if 0 < len(operations) <= 3 else "this case"
+    return Styled(f"extrapolated, since no timing on this GPU checks {unchecked}", "yellow")
+
+
+def where(deployment: Deployment) -> str:
+    return f"{deployment.gpus} x " * (deployment.gpus > 1) + gpu_label(deployment.gpu)
+
+
+def set_up_fact(deployment: Deployment, *first: str) -> str:
+    formats = {"weights": deployment.weight_dtype, "cache": deployment.kv_dtype}
+    narrowed = [f"{dtype} {part}" for part, dtype in formats.items() if dtype != deployment.dtype]
+    return ", ".join(
+        filter(None, [*first, deployment.engine, deployment.layout, deployment.dtype, *narrowed])
+    )
+
+
+def memory_fact(memory: Memory) -> str:
+    held = f"{size(memory.weight_bytes)} of weights and {size(memory.kv_bytes)} of cache"
+    held += " a GPU" * (memory.deployment.gpus > 1)
+    if memory.fits:
+        return f"{held}; batch {memory.max_batch:,} would fit"
+    return Styled(f"does not fit: {held} are {size(-memory.free_bytes)} too much; {fixes(memory)}", "yellow")
+
+
+def fixes(memory: Memory) -> str:
+    """Each change that would make it fit, cheapest first, with arguments as flags."""
+    return InputError("; or ".join(memory.fixes)).spelled(flag)

@@ -6,6 +6,7 @@ from tilecast.cli.terminal import bar, print_table, say
 from tilecast.hw_profiles import Gpu
 from tilecast.model import explain, what_if
 from tilecast.model.estimate import Busy, Estimate, Traffic
+from tilecast.model.llm import Generation, Step
 from tilecast.model.occupancy import Occupancy
 from tilecast.model.what_if import Ask
 from tilecast.readable import duration, listed, percent, size
@@ -53,6 +54,25 @@ def launches(estimate: Estimate) -> None:
     )
 
 
+def step_launches(step: Step) -> None:
+    rows = [
+        [
+            op.name,
+            f"{op.count:,}",
+            duration(op.estimate.time_us),
+            duration(op.estimate.ideal_us),
+            f"{op.estimate.main.blocks:,}",
+            f"{op.estimate.main.waves:,.2f}",
+            size(op.estimate.traffic.hbm_bytes),
+            op.estimate.bound,
+            op.estimate.evidence,
+        ]
+        for op in step.operations
+    ]
+    header = ["operation", "calls", "each", "ideal", "blocks", "waves", "HBM", "bound", "evidence"]
+    section("One call of each operation", header, rows)
+
+
 def limits(occupancy: Occupancy, gpu: Gpu, heading: str = "") -> None:
     warps = -(-occupancy.threads // gpu.warp_size)
     uses = {
@@ -97,13 +117,13 @@ def resources(busy: Busy, traffic: Traffic, time_us: float) -> None:
     )
 
 
-def gap(terms: Sequence[explain.Term]) -> None:
+def gap(terms: Sequence[explain.Term], whole: str = "the estimate") -> None:
     total_us = sum(term.time_us for term in terms)
     rows = [
         [name, "+" * (i > 0 and us > 0) + duration(us), bar(us / total_us)]
         for i, (name, us) in enumerate(terms)
     ]
-    section("From the ideal to the estimate", ["", "", ""], [*rows, ["estimate", duration(total_us), ""]])
+    section(f"From the ideal to {whole}", ["", "", ""], [*rows, ["estimate", duration(total_us), ""]])
 
 
 def doublings(ask: Ask, gpu: Gpu) -> None:
@@ -111,9 +131,9 @@ def doublings(ask: Ask, gpu: Gpu) -> None:
     rows = [
         [
             one.change,
-            duration(one.result.time_us),
+            duration(what_if.time_us(one.result)),
             f"{one.speedup:.2f}x",
-            one.result.bound,
+            (explain.longer_phase(one.result) if isinstance(one.result, Generation) else one.result).bound,
             bar(one.speedup - 1),
         ]
         for one in tried

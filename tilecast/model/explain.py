@@ -1,12 +1,12 @@
 """Why an estimate is what it is: its cause, and the terms between it and the ideal."""
 
-import math
-from collections import Counter
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from tilecast.model.dtypes import peak_flops
 from tilecast.model.estimate import Bound, Busy, Estimate, TimedLaunch, Traffic
+from tilecast.model.llm import Generation, Operation, Step
 from tilecast.readable import counted, metric, percent, size
 
 RESOURCES: dict[Bound, str] = {
@@ -19,12 +19,27 @@ RESOURCES: dict[Bound, str] = {
     "launch": "launch cost",
     "link": "the links between GPUs",
 }
+OVERHEADS = {  # a step's groups of operations that its ideal leaves out
+    "elementwise": "element-wise kernels",
+    "communication": "communication",
+    "engine": "the engine's fixed costs",
+}
+POWER_LIMIT, THE_REST = "power limit", "the rest"
 STARVED = 0.6  # a launch that has work for less than this share of the SMs is worth remarking on
 
 
 class Term(NamedTuple):
     name: str
     time_us: float
+
+
+class Share(NamedTuple):
+    """A step's operations of one name."""
+
+    name: str
+    calls: int
+    time_us: float
+    bound: Bound | None  # None for a mixture
 
 
 def cause(estimate: Estimate) -> str:
@@ -42,7 +57,7 @@ def cause(estimate: Estimate) -> str:
         return _streaming(estimate)
     rate = estimate.flops / estimate.time_us * 1e6
     pace = f"at {metric(rate, 'FLOP/s')} ({percent(rate / peak_flops(gpu, estimate.workload.dtype))} of peak)"
-    idle = 1 - _balance(main, gpu.sms)
+    idle = 1 - main.balance
     tail = f", with SMs idle for {percent(idle)} of it as the last blocks finish" if idle > 0.2 else ""
     return f"bound by {RESOURCES[bound]}" + (f" {pace}{tail}" if estimate.flops else "")
 
@@ -54,18 +69,86 @@ def gap(estimate: Estimate) -> list[Term]:
     running_us = sum(timed.time_us for timed in own) - busy.launch
     terms = _limiting_resource(estimate, own, busy)
     left_us = running_us - sum(term.time_us for term in terms)
-    idle_us = sum(
-        (timed.time_us - timed.busy_us.launch) * (1 - _balance(timed, estimate.gpu.sms)) for timed in own
-    )
+    idle_us = sum((timed.time_us - timed.busy_us.launch) * (1 - timed.balance) for timed in own)
     idle_us = max(0.0, min(idle_us, left_us))
     terms += [
         Term("idle SMs and the last wave", idle_us),
         Term("other work and stalls, not overlapped", left_us - idle_us),
         Term("launch cost", busy.launch),
         *(Term(timed.launch.kernel, timed.time_us) for timed in estimate.launches if timed not in own),
-        Term("power limit", estimate.throttle_us),
+        Term(POWER_LIMIT, estimate.throttle_us),
     ]
     return _summed(terms)
+
+
+def step_cause(step: Step) -> str:
+    """What sets a step's time, as a clause."""
+    bound = step.bound
+    held_us = sum(op.time_us for op in step.operations if op.estimate.bound == bound)
+    if bound == "hbm":
+        moved = step.traffic.hbm_bytes
+        cache = sum(
+            op.count * op.estimate.traffic.hbm_bytes for op in step.operations if op.group == "attention"
+        )
+        mostly = (
+            "the KV cache"
+            if 2 * cache > moved
+            else "weights"
+            if step.phase == "decode"
+            else "for its products"
+        )
+        part = (
+            f"mostly {mostly}"
+            if 2 * cache > moved or cache < moved / 20
+            else f"{percent(cache / moved)} of it KV cache"
+        )
+        return f"HBM-bound, moving {size(moved)} ({part})"
+    if bound == "tensor":
+        return f"bound by tensor cores, at {metric(step.flops / step.time_us * 1e6, 'FLOP/s')} a GPU"
+    what = "kernels too small to fill the GPU and fixed costs" if bound in ("launch", "latency") else ""
+    return f"{what or f'operations bound by {RESOURCES[bound]}'} take {percent(held_us / step.time_us)} of the time"
+
+
+def step_gap(step: Step) -> list[Term]:
+    """As `gap`, summed over a step."""
+    terms, overheads = [], []
+    for op in step.operations:
+        if op.group in OVERHEADS:
+            overheads.append(
+                Term(OVERHEADS[op.group], op.count * (op.estimate.time_us - op.estimate.throttle_us))
+            )
+        else:
+            terms += [Term(name, op.count * us) for name, us in gap(op.estimate) if name != POWER_LIMIT]
+    return _summed([*terms, *overheads, Term(POWER_LIMIT, step.throttle_us)])
+
+
+def shares(step: Step, names: Collection[str] | None = None) -> list[Share]:
+    """The step's time by operation, the largest first. Those not in `names` come last, together."""
+    named: defaultdict[str, list[Operation]] = defaultdict(list)
+    for op in step.operations:
+        named[op.name if names is None or op.name in names else THE_REST].append(op)
+    merged = [
+        Share(
+            name,
+            sum(op.count for op in ops),
+            sum(op.time_us for op in ops),
+            None if name == THE_REST else max(ops, key=lambda op: op.time_us).estimate.bound,
+        )
+        for name, ops in named.items()
+    ]
+    return sorted(merged, key=lambda share: (share.name == THE_REST, -share.time_us))
+
+
+def longer_phase(run: Generation) -> Step:
+    """A typical step of the phase that takes more of a request's time."""
+    return run.prefill if run.prefill_share > 0.5 else run.decode
+
+
+def request_cause(run: Generation) -> str:
+    step, share = longer_phase(run), max(run.prefill_share, 1 - run.prefill_share)
+    cause = step_cause(step)
+    link = "and is" if step.bound in ("hbm", "tensor") else "and in it"
+    return f"{step.phase} takes {percent(share)} of the time, {link} {cause}"
 
 
 def _streaming(estimate: Estimate) -> str:
@@ -86,7 +169,7 @@ def _limiting_resource(estimate: Estimate, launches: list[TimedLaunch], busy: Bu
         return [ideal, Term("link latency and protocol", busy.link - ideal_us)]
     if work.flops / peak_flops(gpu, work.dtype) > work.min_bytes / gpu.hbm_bandwidth:
         issued_us = sum(timed.tensor_us for timed in launches)
-        achieved_us = sum(timed.busy_us.tensor * _balance(timed, gpu.sms) for timed in launches)
+        achieved_us = sum(timed.busy_us.tensor * timed.balance for timed in launches)
         return [
             ideal,
             Term("padding and masked work", issued_us - ideal_us),
@@ -102,14 +185,8 @@ def _limiting_resource(estimate: Estimate, launches: list[TimedLaunch], busy: Bu
     ]
 
 
-def _balance(timed: TimedLaunch, sms: int) -> float:
-    """The average SM's work over the busiest one's."""
-    per_sm = timed.launch.block_count / sms
-    return per_sm / math.ceil(per_sm)
-
-
 def _summed(terms: Iterable[Term]) -> list[Term]:
-    totals: dict[str, float] = Counter()  # type: ignore[assignment]
+    totals: defaultdict[str, float] = defaultdict(float)
     for name, time_us in terms:
         totals[name] += time_us
     return [Term(name, time_us) for name, time_us in totals.items() if abs(time_us) > 1e-9]

@@ -8,6 +8,7 @@ from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu, load_gpu
 from tilecast.model.dtypes import ELEMENT_BYTES, has_tensor_cores
 from tilecast.model.estimate import Estimate
+from tilecast.model.llm import Deployment, Generation, Step
 from tilecast.model.occupancy import Occupancy
 from tilecast.model.workloads import Attention, Gemm
 from tilecast.readable import counted
@@ -56,6 +57,13 @@ def remedy(ask: Ask, estimate: Estimate) -> WhatIf | None:
     return _best(same_maths) or _best(_tried(ask, estimate, _formats(estimate)))
 
 
+def step_remedy(ask: Ask, step: Step | Generation) -> WhatIf | None:
+    """The narrower format that helps most, or else twice the GPUs."""
+    return _best(_tried(ask, step, _model_formats(step.deployment))) or _best(
+        _tried(ask, step, _wider(step.deployment))
+    )
+
+
 def doublings(ask: Ask, gpu: Gpu) -> list[WhatIf]:
     """What twice each hardware figure would buy, the most first. `change` is the figure's name."""
     changes = {name: {"gpu": load_gpu(gpu, {name: "2x"})} for name in DOUBLED if getattr(gpu, name)}
@@ -77,13 +85,17 @@ def room_for_one_more(ask: Ask, block: Occupancy) -> Occupancy | None:
     return ask(**changes) if all(changes.values()) else None
 
 
+def time_us(result: Estimate | Step | Generation) -> float:
+    return 1e6 * result.latency_s if isinstance(result, Generation) else result.time_us
+
+
 def _tried(ask: Ask, result: Any, changes: Changes) -> Iterator[WhatIf]:
     for change, arguments in changes.items():
         try:
             changed = ask(**arguments)
         except InputError:  # this GPU or kernel cannot do that
             continue
-        yield WhatIf(change, result.time_us / changed.time_us, changed)
+        yield WhatIf(change, time_us(result) / time_us(changed), changed)
 
 
 def _best(what_ifs: Iterable[WhatIf]) -> WhatIf | None:
@@ -115,3 +127,16 @@ def _formats(estimate: Estimate) -> Changes:
     if ELEMENT_BYTES[work.dtype] > 1 and has_tensor_cores(estimate.gpu, "fp8"):
         return {"fp8": {"dtype": "fp8"}}
     return {}
+
+
+def _model_formats(deployment: Deployment) -> Changes:
+    changes = {
+        "fp8 weights": ("weight_dtype", deployment.expert_dtype),
+        "an fp8 KV cache": ("kv_dtype", deployment.kv_dtype),
+    }
+    return {words: {name: "fp8"} for words, (name, dtype) in changes.items() if ELEMENT_BYTES[dtype] > 1}
+
+
+def _wider(deployment: Deployment) -> Changes:
+    tp = 2 * deployment.tp
+    return {f"TP {tp}": {"tp": tp}} if tp <= deployment.gpu.link_gpus else {}

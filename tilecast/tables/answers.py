@@ -1,16 +1,17 @@
 """From a question to its record, and the ranking of records."""
 
 import heapq
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
 
 from tilecast.errors import InputError, unknown
 from tilecast.hw_profiles import Gpu
 from tilecast.hw_profiles.figures import figures
+from tilecast.model.llm import Comparison
 from tilecast.model.occupancy import CannotLaunchError
 from tilecast.tables import records
-from tilecast.tables.kinds import REQUIRED, Kind
+from tilecast.tables.kinds import REQUESTS, REQUIRED, Kind
 from tilecast.tables.records import Record
 from tilecast.tables.sweep import Point
 
@@ -22,28 +23,51 @@ class Answer(NamedTuple):
 
     point: Point
     record: Record
+    notes: Sequence[str] = ()  # what was assumed
+    warnings: Sequence[str] = ()
 
 
 def answer(kind: Kind, point: Point, detailed: bool = False, keep_going: bool = False) -> Answer:
     """The record has the GPU, every input as it was settled, and the results; `detailed` adds nested ones."""
-    record = gpu_record(point.gpu)
-    record |= {name: None if default is REQUIRED else default for name, default in kind.defaults.items()}
-    record |= {name: as_cell(value) for name, value in point.arguments.items()}
-    record |= {key: None for key in kind.results if key not in record}
+    record = _question(kind, point) | ({"error": None} if keep_going else {})
     try:
         result = kind.call(gpu=point.gpu, **point.arguments)
     except CannotLaunchError as refusal:
-        record |= {
-            key: value for key, value in records.cannot_launch(refusal.occupancy).items() if key in record
-        }
+        if "reason" not in record:  # a whole model has no tile of the user's to blame
+            raise
+        return Answer(point, record | records.cannot_launch(refusal.occupancy))
     except InputError as error:
         if not keep_going:
             raise
         return Answer(point, record | {"error": error.spelled(str)})
-    else:
-        record |= kind.settled(result) | records.read(kind.results, result)
-        record |= kind.detail(result) if detailed else {}
-    return Answer(point, record | {"error": None} if keep_going else record)
+    record |= _results(kind, result, detailed)
+    return Answer(point, record, getattr(result, "notes", ()), getattr(result, "warnings", ()))
+
+
+def choice_records(comparison: Comparison, arguments: Mapping[str, Any], detailed: bool) -> Iterator[Record]:
+    """A record for each GPU, best first: that of `generate` for its best set-up, and its place."""
+    targets = {"max_ttft_ms": comparison.max_ttft_ms, "max_tpot_ms": comparison.max_tpot_ms}
+    for rank, choice in enumerate(comparison.choices, 1):
+        question = _question(REQUESTS, Point(choice.gpu, {**arguments, "price": None})) | targets
+        place = {"rank": rank, "too_close": comparison.too_close and rank <= 2}
+        yield (
+            question
+            | place
+            | records.read(records.CHOICE, choice)
+            | _results(REQUESTS, choice.best, detailed)
+        )
+
+
+def _question(kind: Kind, point: Point) -> Record:
+    defaults = {name: None if default is REQUIRED else default for name, default in kind.defaults.items()}
+    given = {name: as_cell(value) for name, value in point.arguments.items()}
+    return gpu_record(point.gpu) | defaults | dict.fromkeys(kind.results) | given
+
+
+def _results(kind: Kind, result: Any, detailed: bool) -> Record:
+    return (
+        kind.settled(result) | records.read(kind.results, result) | (kind.detail(result) if detailed else {})
+    )
 
 
 def gpu_record(gpu: Gpu) -> Record:
@@ -60,7 +84,7 @@ def as_cell(value: Any) -> Any:
     if isinstance(value, tuple):
         return ",".join(f"{len(list(copies))}x{length}" for length, copies in groupby(value))
     if isinstance(value, dict):
-        return ",".join(f"{gpu}={dollars:g}" for gpu, dollars in value.items())
+        return ",".join(f"{gpu}={dollars:g}".lstrip("=") for gpu, dollars in value.items())
     return value
 
 

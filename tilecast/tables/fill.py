@@ -11,6 +11,8 @@ from tilecast.tables.read import TIMES, Column, Row, Table
 from tilecast.tables.records import Record
 from tilecast.tables.sweep import Point, Sweep
 
+MAX_WARNINGS = 5
+
 
 @dataclass
 class Errors:
@@ -40,6 +42,7 @@ class Filling:
     keep_going: bool = False
     errors: dict[str, Errors] = field(default_factory=dict)  # by the time that was measured
     refused: int = 0
+    warnings: dict[str, None] = field(default_factory=dict)  # the first few, once each
     gpus: dict[str, Gpu] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -88,7 +91,8 @@ class Filling:
     def _record(self, row: Row, gpu: Gpu) -> Record:
         self.gpus[gpu.name] = gpu
         kind = row.kind
-        answered = answer(kind, Point(gpu, dict(row.arguments)), self.detailed).record
+        _, answered, _, warnings = answer(kind, Point(gpu, dict(row.arguments)), self.detailed)
+        self.warnings |= dict.fromkeys(warnings if len(self.warnings) < MAX_WARNINGS else ())
         record = self._blank | self._cells(row)
         record |= {key: value for key, value in gpu_record(gpu).items() if key in record}
         record |= {key: answered[key] for key in kind.results if key not in row.arguments}

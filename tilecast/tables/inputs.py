@@ -13,6 +13,8 @@ from tilecast.model.workloads import PHASES, Attention
 from tilecast.tables.ranges import items_of, parse_lengths, parse_numbers
 from tilecast.tables.values import parse_bytes, parse_keyword, parse_number, parse_switch, parse_whole
 
+ANY_GPU = ""
+
 
 @dataclass(frozen=True)
 class Input:
@@ -40,6 +42,9 @@ class Input:
 
 
 def parse_prices(text: str) -> dict[str, float]:
+    """Dollars an hour by GPU name. A number alone is the price of ANY_GPU."""
+    if "=" not in text and "," not in text:
+        return {ANY_GPU: parse_number(text.strip().removeprefix("$"))}
     prices = {}
     for item in items_of(text):
         gpu, equals, dollars = item.rpartition("=")
@@ -82,9 +87,9 @@ INPUTS = {
         "Shape",
         Input("model", "MODEL", str.strip, "A preset, a config.json, its folder, or a Hugging Face id."),
         _whole("batch", "Sequences at once."),
-        _whole("context", "Tokens of each sequence, the new ones included."),
-        _whole("input_len", "Tokens of each prompt."),
-        _whole("output_len", "Tokens generated for each prompt."),
+        _whole("context", "Tokens of each sequence, the new ones included; by default 4,096."),
+        _whole("input_len", "Tokens of each prompt; by default 1,024."),
+        _whole("output_len", "Tokens generated for each prompt; by default 256."),
         _whole("q_heads", "Query heads."),
         _whole("kv_heads", "Key and value heads; by default as many as query heads."),
         _whole("head_dim", "Width of a query or key head."),
@@ -108,7 +113,7 @@ INPUTS = {
         _keyword("op", "The collective."),
         _whole("gpus", "GPUs that take part."),
         _bytes("bytes", "The whole buffer, as nccl-tests counts it."),
-        _keyword("routing", "How tokens spread over experts: balanced, random or power_law_1.01."),
+        _keyword("routing", "How tokens spread over experts: uniform, balanced or power_law_1.01."),
     ),
     **_section(
         "Number formats",
@@ -120,7 +125,7 @@ INPUTS = {
         "Parallelism",
         _whole("tp", "Tensor-parallel GPUs."),
         _whole("pp", "Pipeline stages."),
-        _whole("ep", "Of the tensor-parallel GPUs, how many share out whole experts."),
+        _whole("ep", "Expert-parallel GPUs."),
         _switch("dp_attention", "Give each GPU its own sequences in attention, instead of its own heads."),
     ),
     **_section(
@@ -141,7 +146,7 @@ INPUTS = {
     ),
     **_section(
         "Memory",
-        _number("memory_fraction", "The share of each GPU's memory that may be used."),
+        _number("memory_fraction", "The share of each GPU's memory that may be used; by default 0.9."),
         _bytes("weight_bytes", "A GPU's weights as measured, such as 57.75GiB, in place of the count."),
     ),
     **_section(
@@ -149,8 +154,13 @@ INPUTS = {
         _keyword("mode", "static: one batch, run to its end. serving: always full.", ("static", "serving")),
         _whole("chunk_size", "Prompt tokens prefilled in one step."),
         _number("step_overhead_us", "Host time added to each step.", "US"),
-        Input("draft", "MODEL", str.strip, "The draft model of speculative decoding."),
-        _whole("draft_len", "Tokens drafted in a step."),
+        Input(
+            "draft",
+            "MODEL",
+            str.strip,
+            "Speculate with a draft model, ngram, or a cost as a share of a step.",
+        ),
+        _whole("draft_len", "Tokens drafted in a step; by default the best number."),
         _number("acceptance", "The chance that a drafted token is accepted, from 0 to 1."),
     ),
     **_section(
@@ -158,6 +168,12 @@ INPUTS = {
         _number("max_ttft_ms", "The longest time to the first token.", "MS"),
         _number("max_tpot_ms", "The longest time for each later token.", "MS"),
         _whole("users", "Requests in flight that the fleet must hold."),
-        Input("price", "GPU=DOLLARS,...", parse_prices, "Each GPU's price for an hour.", listed=False),
+        Input(
+            "price",
+            "GPU=DOLLARS,...",
+            parse_prices,
+            "Each GPU's price for an hour, or one for all.",
+            listed=False,
+        ),
     ),
 }

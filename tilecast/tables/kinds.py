@@ -1,14 +1,16 @@
 """The kinds of question: for each, its marker column, the call that answers it and the keys of its result."""
 
 import inspect
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, get_args
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, wraps
+from typing import Any, Unpack, get_args
 
-from tilecast.model import calls
+from tilecast.errors import require_choice
+from tilecast.hw_profiles import Gpu, load_gpu
+from tilecast.model import calls, llm
 from tilecast.tables import records
-from tilecast.tables.inputs import INPUTS
+from tilecast.tables.inputs import ANY_GPU, INPUTS
 from tilecast.tables.records import Record
 
 REQUIRED = inspect.Parameter.empty
@@ -49,9 +51,11 @@ class Kind:
 
     def settled(self, result: Any) -> Record:
         """The inputs whose default depends on the question, as the model settled them."""
-        settled = {}
-        for source in (getattr(result, "workload", None), getattr(result, "deployment", None), result):
-            settled |= {name: getattr(source, name) for name in self._open if hasattr(source, name)}
+        parts = [getattr(result, part, None) for part in ("workload", "deployment", "speculation")]
+        settled = {"model": parts[1].model.name} if parts[1] else {}
+        for source in filter(None, (*parts, result)):
+            values = ((name, getattr(source, name, None)) for name in self._open)
+            settled |= {name: value for name, value in values if isinstance(value, str | int | float)}
         return settled
 
     @cached_property
@@ -59,14 +63,44 @@ class Kind:
         return [name for name, default in self.defaults.items() if default is None]
 
 
+def _step(
+    model: str,
+    *,
+    gpu: Gpu,
+    phase: str = "decode",
+    batch: int | None = None,
+    context: int | None = None,
+    **options: Unpack[llm.Options],
+) -> llm.Step:
+    require_choice("phase", phase, ("decode", "prefill"))
+    call = llm.decode if phase == "decode" else llm.prefill
+    return call(model, gpu=gpu, batch=batch, context=context, **options)
+
+
+@wraps(llm.generate)
+def _generate(*, gpu: Gpu, price: Mapping[str, float] | None = None, **arguments: Any) -> llm.Generation:
+    """As `generate`, but it picks this GPU's price from a list."""
+    prices = price or {}
+    if prices and not prices.keys() & {gpu.name, ANY_GPU}:
+        prices = {load_gpu(name).name: dollars for name, dollars in prices.items()}
+    return llm.generate(gpu=gpu, price=prices.get(gpu.name, prices.get(ANY_GPU)), **arguments)
+
+
 MLA = Kind("MLA", "latent_dim", calls.mla)
 ATTENTION = Kind("attention", "q_heads", calls.attention, not_columns=("regs",))
 MOE = Kind("MoE layers", "experts", calls.experts)
 COLLECTIVE = Kind("collectives", "op", calls.collective)
+REQUESTS = Kind(
+    "requests", "input_len", _generate, records.REQUESTS, records.requests_detail, "-tokens_per_s"
+)
+STEP = Kind("model steps", "model", _step, records.STEP, records.step_detail)
 GEMM = Kind("GEMM", "m", calls.gemm)
 OCCUPANCY = Kind(
     "occupancy", "threads", calls.occupancy, records.OCCUPANCY, records.occupancy_detail, "-occupancy"
 )
 
 # A table is of the first kind whose marker column it has.
-KINDS = (MLA, ATTENTION, MOE, COLLECTIVE, GEMM, OCCUPANCY)
+KINDS = (MLA, ATTENTION, MOE, COLLECTIVE, REQUESTS, STEP, GEMM, OCCUPANCY)
+
+DECODE, PREFILL = replace(STEP, call=llm.decode), replace(STEP, call=llm.prefill)
+MEMORY = Kind("memory", "model", llm.memory, records.MEMORY, records.memory_detail, "-max_batch")

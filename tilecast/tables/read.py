@@ -24,7 +24,7 @@ SAMPLE_ROWS = 200  # these settle the decimal mark
 
 TIMES = ("time_us", "latency_s", "tpot_ms", "ttft_ms")  # the first that a row has gives its error_pct
 _NO_VALUE = {"", "-", "\N{EN DASH}", "\N{EM DASH}", "na", "n/a", "#n/a", "none", "null"}
-_WORDS = {"bound", "evidence", "limiter", "reason", "fits"}
+_WORDS = {"bound", "evidence", "limiter", "reason", "fits", "weakest", "layout"}
 
 
 class Column(NamedTuple):

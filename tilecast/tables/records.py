@@ -5,6 +5,8 @@ from operator import attrgetter
 from typing import Any
 
 from tilecast.model.estimate import Estimate, TimedLaunch
+from tilecast.model.explain import longer_phase
+from tilecast.model.llm import Generation, Memory, Step
 from tilecast.model.occupancy import Occupancy
 
 Record = dict[str, Any]
@@ -28,6 +30,30 @@ KERNEL = (
     | {key: lambda estimate, read=read: read(estimate.main) for key, read in LAUNCH.items()}
     | {"reason": lambda _: None}  # why a tile cannot launch
 )
+STEP = (
+    _keys("phase")
+    | TIME
+    | _keys("tokens_per_s fits")
+    | TRAFFIC
+    | {"weakest": lambda step: "; ".join(step.weakest)}  # the operations that set `evidence`
+)
+MEMORY = _keys(
+    "parameters weight_bytes kv_bytes fits max_batch max_context capacity_bytes reserve_bytes activation_bytes "
+    "state_bytes kv_space_bytes free_bytes kv_bytes_per_token token_capacity"
+)
+REQUESTS = (
+    _keys("fits ttft_ms tpot_ms latency_s tokens_per_s cost_per_mtok gpus_needed max_gap_ms overhead_ms")
+    | _keys("tokens_per_s_per_gpu")
+    | {"low_s": lambda run: run.low * run.latency_s, "high_s": lambda run: run.high * run.latency_s}
+    | {"bound": lambda run: longer_phase(run).bound, "evidence": attrgetter("evidence")}
+    | {"weakest": STEP["weakest"]}
+    | _keys("layout", of="deployment")
+    | {
+        key: lambda run, key=key: run.speculation and getattr(run.speculation, key)
+        for key in ("speedup", "tokens_per_step", "best_draft_len", "break_even_acceptance")
+    }
+)
+CHOICE = _keys("meets_targets break_even_price reason")
 OCCUPANCY = _keys("blocks_per_sm occupancy limiter reason")
 
 
@@ -51,6 +77,24 @@ def kernel_detail(estimate: Estimate) -> Record:
 
 def occupancy_detail(occupancy: Occupancy) -> Record:
     return {"limits": occupancy.limits._asdict()}
+
+
+def step_detail(step: Step) -> Record:
+    keys = _keys("name group count time_us") | _keys("impl bound evidence", of="estimate")
+    operations = [read(keys, operation) for operation in step.operations]
+    return {"busy_us": step.busy_us._asdict(), "operations": operations, "notes": list(step.notes)}
+
+
+def memory_detail(memory: Memory) -> Record:
+    return {"fixes": [fix.replace("`", "") for fix in memory.fixes], "notes": list(memory.notes)}
+
+
+def requests_detail(run: Generation) -> Record:
+    steps = {"prefill": run.prefill, "decode": run.decode}
+    return {name: read(TIME, step) | step_detail(step) for name, step in steps.items()} | {
+        "memory": read(MEMORY, run.memory),
+        "notes": list(run.notes),
+    }
 
 
 def cannot_launch(block: Occupancy) -> Record:

@@ -1,0 +1,123 @@
+"""`compare`: each GPU's best set-up, ranked."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from tilecast.cli.columns import label, print_records
+from tilecast.cli.generate import print_steps, requests_fact
+from tilecast.cli.options import View, sweeps
+from tilecast.cli.respond import borrowings, write_records
+from tilecast.cli.summary import evidence_fact, gpu_label, print_facts
+from tilecast.cli.terminal import Styled, note, progress, say
+from tilecast.errors import InputError
+from tilecast.hw_profiles import Gpu
+from tilecast.model import llm
+from tilecast.model.llm import Choice, Comparison
+from tilecast.readable import dollars
+from tilecast.tables.answers import choice_records, ranked
+from tilecast.tables.inputs import ANY_GPU, INPUTS
+from tilecast.tables.kinds import defaults_of
+from tilecast.tables.records import Record
+from tilecast.tables.sweep import Sweep
+
+GPUS = "a100,h100,mi300x"
+MAX_COMPARISONS = 1000  # each searches hundreds of set-ups
+MAX_VERDICTS = 12
+COLUMNS = (
+    *(
+        "gpu",
+        "layout",
+        "batch",
+        "meets_targets",
+        "ttft_ms",
+        "tpot_ms",
+        "tokens_per_s_per_gpu",
+        "cost_per_mtok",
+    ),
+    *("gpus_needed", "evidence"),
+)
+
+
+@sweeps(defaults_of(llm.compare), gpu=GPUS)
+def compare(sweep: Sweep, view: View) -> None:
+    """Find the best set-up on each GPU, and rank the GPUs by throughput or cost.
+
+    It searches the batch and the parallel layout unless they are given, for steady serving with vLLM.
+
+    tilecast compare llama-3.1-70b --max-tpot-ms 40 --price a100=1.5,h100=3,mi300x=2.5
+    """
+    questions, gpus = list(sweep.across_gpus()), sweep.gpus
+    if len(questions) * len(gpus) > MAX_COMPARISONS:
+        raise InputError(f"that is over the limit of {MAX_COMPARISONS:,} searches; shorten a list or `set`")
+    records: list[Record] = []
+    shown: list[tuple[Record, Comparison]] = []
+    for arguments in progress(questions, len(questions), "comparing"):
+        comparison = comparison_of(gpus, arguments)
+        records += choice_records(comparison, arguments, view.format == "json")
+        shown += [(records[-1], comparison)] if len(questions) <= MAX_VERDICTS else []
+    if view.sort or view.top:
+        records = ranked(records, view.sort or "rank", view.top, lambda record: record)
+    if view.format == "table":
+        _print(records, shown, [name for name in sweep.varying if name in INPUTS], view)
+    else:
+        write_records(records, view.format)
+    for warning in dict.fromkeys(comparison.warnings):
+        note(f"warning: {warning}")
+
+
+def comparison_of(gpus: Sequence[Gpu], arguments: Mapping[str, Any]) -> Comparison:
+    prices = arguments.get("price") or {}
+    if ANY_GPU in prices:
+        prices = {gpu.name: prices[ANY_GPU] for gpu in gpus}
+    return llm.compare(**{**arguments, "gpu": gpus, "price": prices})
+
+
+def _print(
+    records: list[Record], shown: list[tuple[Record, Comparison]], swept: list[str], view: View
+) -> None:
+    for record, comparison in shown:
+        say(
+            Styled(f"{label(record, swept)}: " * bool(swept), "bold"),
+            Styled(comparison.verdict, "bold" * (not swept)),
+        )
+    if shown:
+        say()
+    hidden = {
+        "meets_targets": all(record["meets_targets"] for record in records),
+        "cost_per_mtok": not any(record["price"] for record in records),
+        "gpus_needed": not records[0]["users"],
+    }
+    keys = [*swept, *(key for key in COLUMNS if not hidden.get(key))]
+    keys[len(swept) + 1 : len(swept) + 1] = ["set"] if "set" in records[0] else []
+    print_records(records, list(dict.fromkeys(keys)), ["gpus_needed", "ttft_ms", "evidence"])
+    if len(shown) == 1:
+        _print_reasons(shown[0][1])
+    for _, comparison in shown if view.explain else ():
+        for choice in comparison.choices:
+            say()
+            say(
+                f"{gpu_label(choice.gpu)}, {choice.best.deployment.layout}, batch {choice.best.batch}",
+                style="bold reverse",
+            )
+            print_steps(choice.best)
+
+
+def _print_reasons(comparison: Comparison) -> None:
+    choices = comparison.choices
+    say()
+    print_facts({gpu_label(choice.gpu): " ".join(_reasons(choice, comparison)) for choice in choices})
+    say()
+    best = choices[0].best
+    engine = f"{best.deployment.engine}'s" if best.deployment.engine else "no engine's"
+    notes = dict.fromkeys(note for choice in choices for note in choice.best.notes)
+    assumed = f"Assumed: {requests_fact(best)}; {best.deployment.weight_dtype} weights; {engine} fixed costs."
+    say(" ".join([assumed, *notes, *borrowings(choice.gpu for choice in choices)]), style="dim")
+
+
+def _reasons(choice: Choice, comparison: Comparison) -> Iterator[str]:
+    yield choice.reason
+    if choice.break_even_price is not None:
+        side = "It wins up to" if choice is comparison.winner else "It would win below"
+        yield f"{side} {dollars(choice.break_even_price)} an hour."
+    if choice.best.evidence == "extrapolated":
+        yield f"Its figures are {evidence_fact(choice.best.evidence, choice.best.weakest)}."

@@ -1,0 +1,128 @@
+"""The commands for one forward step of a model: decode and prefill."""
+
+from collections.abc import Sequence
+
+from tilecast.cli import working
+from tilecast.cli.options import View, sweeps
+from tilecast.cli.respond import Page, respond
+from tilecast.cli.summary import (
+    evidence_fact,
+    memory_fact,
+    print_facts,
+    rate_fact,
+    say_verdict,
+    set_up_fact,
+    time_fact,
+    where,
+)
+from tilecast.cli.terminal import Styled, bar, print_table, say
+from tilecast.model import explain, what_if
+from tilecast.model.llm import Step
+from tilecast.model.what_if import Ask
+from tilecast.readable import digits, duration, percent
+from tilecast.tables.kinds import DECODE, PREFILL, Kind
+from tilecast.tables.sweep import Sweep
+
+COLUMNS = (
+    "time_us",
+    "tokens_per_s",
+    "bound",
+    "fits",
+    "low_us",
+    "evidence",
+    "ideal_us",
+    "impl",
+    "hbm_read_bytes",
+)
+LEAST_SHARE = 0.01  # operations with less of the time than this are listed together
+
+
+@sweeps(DECODE.defaults)
+def decode(sweep: Sweep, view: View) -> None:
+    """Predict one decode step of a model, by operation.
+
+    tilecast decode llama-3.1-8b --gpu a100,h100,mi300x --batch 8 --context 4k
+    """
+    respond(_page(DECODE), sweep, view)
+
+
+@sweeps(PREFILL.defaults)
+def prefill(sweep: Sweep, view: View) -> None:
+    """Predict one prefill step of a model, by operation.
+
+    tilecast prefill llama-3.1-70b --tp 4 --context 1k..32k:x2
+    """
+    respond(_page(PREFILL), sweep, view)
+
+
+def print_operations(step: Step) -> None:
+    rows = [
+        [
+            share.name,
+            f"{share.calls:,}",
+            duration(share.time_us),
+            percent(share.time_us / step.time_us),
+            share.bound or "",
+            bar(share.time_us / step.time_us, 30),
+        ]
+        for share in explain.shares(step, _worth_listing([step]))
+    ]
+    print_table(["operation", "calls", "time", "share", "bound", ""], rows, working.INDENT)
+
+
+def _page(kind: Kind) -> Page:
+    return Page(kind, COLUMNS, _show, _explain, _side_by_side)
+
+
+def _show(ask: Ask) -> None:
+    step: Step = ask()
+    opening = (
+        f"A {step.phase} step of {step.deployment.model.name} on {where(step.deployment)} takes "
+        f"{duration(step.time_us)}, {digits(step.tokens_per_s)} tokens/s"
+    )
+    say_verdict(opening, explain.step_cause(step), what_if.step_remedy(ask, step))
+    say()
+    print_operations(step)
+    say()
+    print_facts(
+        set_up=set_up_fact(step.deployment, f"batch {step.batch:,}", f"context {step.context:,}", step.impl),
+        time=time_fact(step),
+        rate=rate_fact(step),
+        memory=memory_fact(step.memory),
+        evidence=evidence_fact(step.evidence, step.weakest),
+    )
+
+
+def _explain(ask: Ask) -> None:
+    step: Step = ask()
+    working.step_launches(step)
+    working.resources(step.busy_us, step.traffic, step.time_us)
+    working.gap(explain.step_gap(step))
+    working.doublings(ask, step.deployment.gpu)
+
+
+def _side_by_side(labels: Sequence[str], asks: Sequence[Ask]) -> None:
+    steps: list[Step] = [ask() for ask in asks]
+    names = _worth_listing(steps)
+    times = [{share.name: share.time_us for share in explain.shares(step, names)} for step in steps]
+    rows = [[name] for name in dict.fromkeys([*names, *(name for column in times for name in column)])]
+    for step, column in zip(steps, times, strict=True):
+        for row in rows:
+            time_us = column.get(row[0])
+            row += (
+                [duration(time_us), Styled(percent(time_us / step.time_us), "dim")] if time_us else ["-", ""]
+            )
+    say()
+    print_table(["where the time goes", *(title for label in labels for title in (label, ""))], rows)
+    if doubtful := [
+        (label, step) for label, step in zip(labels, steps, strict=True) if step.evidence == "extrapolated"
+    ]:
+        say()
+    for label, step in doubtful:
+        say(f"{label}: ", evidence_fact(step.evidence, step.weakest), ".")
+
+
+def _worth_listing(steps: Sequence[Step]) -> list[str]:
+    """The operations that matter in any of the steps, the largest first."""
+    shares = [(share.time_us / step.time_us, share.name) for step in steps for share in explain.shares(step)]
+    return list(dict.fromkeys(name for part, name in sorted(shares, reverse=True) if part >= LEAST_SHARE))
