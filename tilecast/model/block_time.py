@@ -29,6 +29,7 @@ class BlockTime(NamedTuple):
     mask_us: float  # what a mask adds to a step
     edge_us: float  # the work of the prologue and epilogue
     latency_us: float  # their stalls
+    refetch_us: float  # waiting for instructions, once blocks are out of step and cannot share the fetch
 
     def duration_us(self, steps: float, masked_steps: float, residents: float) -> float:
         """A block's time among `residents` like it: its own when alone, and all their work when the SM is full."""
@@ -51,7 +52,7 @@ def block_time(launch: Launch, gpu: Gpu, step_read_bytes: float, block_write_byt
     pipes_us = busiest + (1 - constants.overlap) * (sum(step) - busiest)
     compute_us = hypot(pipes_us, constants.step_latency_us)
     byte_us = cycle_us / gpu.l2_bytes_per_clock
-    fetch_us = step_read_bytes * byte_us / constants.fetch_efficiency
+    fetch_us = max(step_read_bytes, launch.tile_bytes) * byte_us / constants.fetch_efficiency
     return BlockTime(
         step,
         edge,
@@ -62,6 +63,7 @@ def block_time(launch: Launch, gpu: Gpu, step_read_bytes: float, block_write_byt
         constants.mask_cycles * launch.step.exps * cycle_us,
         sum(edge) + block_write_bytes * byte_us / STORE_SHARE,
         constants.block_latency_us,
+        constants.refetch_us * sqrt(launch.long_code_share),
     )
 
 

@@ -34,9 +34,13 @@ def traffic_of(
         )
 
     l2_reads = l2_writes = 0.0
-    for _, role, size, visits, _ in operands:
+    for _, role, size, visits, sharing in operands:
         if role in ("input", "fresh"):
-            l2_reads += size * visits
+            # Only the first wave starts together.
+            merged = (
+                gpu.arch.merged_reads * in_flight / blocks if sharing.in_step and sharing.run > 1 else 0.0
+            )
+            l2_reads += size * max(min(1.0, visits), visits * (1 - merged))
         else:
             l2_writes += size * visits
     misses = min(max(misses, reads), l2_reads)
@@ -77,7 +81,7 @@ def _spilled(
         )
 
     reads = writes = 0.0
-    for _, role, size, visits, (run, cycle, rounds, _) in operands:
+    for _, role, size, visits, (run, cycle, rounds, _, _) in operands:
         if role == "output":
             writes += size * lost if warm else size
         elif role == "scratch":
@@ -93,14 +97,14 @@ def _spilled(
 
 def _touched(sharing: Sharing, span: float, blocks: float) -> float:
     """The share of an operand that `span` blocks in a row touch."""
-    run, cycle, rounds, _ = sharing
+    run, cycle, rounds, _, _ = sharing
     pieces = max(1.0, min(span / run, cycle), span / (run * rounds))
     return min(1.0, pieces * run * rounds / blocks)
 
 
 def _dealt(operand: Operand, blocks: int, parts: int) -> Operand:
     """An operand as one of `parts` private caches sees it, when blocks are dealt to them in turn."""
-    run, cycle, rounds, swizzled = operand.sharing
+    run, cycle, rounds, swizzled, _ = operand.sharing
     if swizzled:  # each cache gets one stretch of the launch order
         its_rounds = max(1.0, min(rounds, blocks / parts / (run * cycle)))
         its_run = max(1.0, min(run, blocks / parts))

@@ -41,6 +41,7 @@ class Sharing(NamedTuple):
     cycle: float = 1
     rounds: float = 1
     swizzled: bool = False  # blocks are renumbered so that neighbours share a partition of L2
+    in_step: bool = False  # the blocks of a run start at the same end of their piece, and keep the same pace
 
 
 class Operand(NamedTuple):
@@ -71,6 +72,8 @@ class Launch(NamedTuple):
     splits: int = 1
     stages: int = 2  # buffers for a step's loads; with 1, loading and work take turns
     run_bytes: float = math.inf  # of neighbouring addresses that a block has in flight
+    tile_bytes: float = 0.0  # where a step takes as long to load a padded tile as a full one
+    long_code_share: float = 0.0  # of the blocks, those that run more code than the instruction cache holds
     persistent: bool = False  # one block a slot draws tiles from a queue; `blocks` then counts the tiles
     longest_first: bool = False
     auxiliary: bool = False  # serves the main launch, as a combine or a cache write does

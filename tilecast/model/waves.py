@@ -1,6 +1,6 @@
 """How long the SMs take to work through a grid, in closed form: full waves, and the uneven tail after them."""
 
-from math import gcd, sqrt
+from math import gcd, hypot, sqrt
 from typing import NamedTuple
 
 from tilecast.model.block_time import BlockTime
@@ -8,6 +8,7 @@ from tilecast.model.launch import Blocks, Launch, ceil_div
 
 # Blocks whose lengths vary by this share of their mean soon fall out of step, and waves dissolve.
 WAVES_DISSOLVE_AT = 0.2
+LEAST_DRIFT = 0.1  # even blocks that are alike drift this far out of step
 
 
 class Census(NamedTuple):
@@ -66,6 +67,11 @@ def outcomes(
     if grid.variance:
         spread_us = sqrt(grid.variance) * residents * block.step_busy_us
         dissolved = min(1.0, spread_us / mean_us / WAVES_DISSOLVE_AT) if spread_us else 0.0
+    if block.refetch_us:
+        out_of_step = min(1.0, LEAST_DRIFT + 2 * sqrt(grid.variance) / grid.mean_steps) * (
+            1 - slots / grid.blocks
+        )
+        mean_us = hypot(mean_us, block.refetch_us * sqrt(out_of_step))
     ways: list[tuple[float, tuple[Stretch, ...]]] = []
     if dissolved < 1:
         ways.append((1 - dissolved, _waves(grid, block, sms, slots, mean_us)))
@@ -86,7 +92,7 @@ def _waves(grid: Census, block: BlockTime, sms: int, slots: int, mean_us: float)
     left = grid.blocks - full * slots
     tail_us = block.duration_us(grid.mean_steps, grid.mean_masked_steps, ceil_div(left, sms))
     return (
-        Stretch(full * mean_us, 1 - left / grid.blocks, float("inf")),
+        Stretch(full * mean_us, 1 - left / grid.blocks, full * grid.mean_steps),
         Stretch(tail_us, left / grid.blocks, grid.mean_steps),
     )
 

@@ -77,7 +77,8 @@ class Attention:
 
     @property
     def kind(self) -> str:
-        return self.phase
+        narrow = "" if ELEMENT_BYTES[self.kv_dtype] == 2 else f"{self.kv_dtype} "
+        return narrow + ("windowed " if 0 < self.window < self.kv_len else "") + self.phase
 
     @property
     def flops(self) -> float:

@@ -14,12 +14,7 @@ STEP_WEIGHT = 2.0  # steps are few, and they are what most users ask about
 
 
 def recorded_cases() -> list[Case]:
-    return cases_of(
-        row
-        for path in sorted(RECORDED.glob("*/*.csv"))
-        if "model" not in path.name
-        for row in read_rows(path)
-    )
+    return cases_of(row for path in sorted(RECORDED.glob("*/*.csv")) for row in read_rows(path))
 
 
 def cases_of(rows: Iterable[Row]) -> list[Case]:

@@ -1,9 +1,10 @@
 """The forward pass that every flash kernel shares: a block takes a tile of queries and walks its keys."""
 
-from typing import NamedTuple
+import math
+from typing import Literal, NamedTuple
 
 from tilecast.model.dtypes import ELEMENT_BYTES, output_bytes
-from tilecast.model.launch import Blocks, Launch, Operand, Sharing, Work, ceil_div
+from tilecast.model.launch import Blocks, Launch, Operand, Sharing, Work, ceil_div, round_up
 from tilecast.model.workloads import Attention
 
 SOFTMAX_FLOPS = 10  # a score's scale, maximum, sum and cast: five instructions, rated at two FLOPs each
@@ -29,25 +30,28 @@ def forward(
     splits: int = 1,
     packed: bool = False,
     kernel: str = "flash forward",
+    fixed_cuts: bool = False,
 ) -> Launch:
     """The main launch, on a grid of query tiles x splits x batch x heads.
 
-    With `packed`, the query heads of a KV head are rows of one tile. Change the order with `Launch._replace`.
+    With `packed`, the query heads of a KV head are rows of one tile. With `fixed_cuts`, splits divide
+    the longest sequence rather than the keys that each tile sees, so some find nothing to do.
     """
     pack = work.group if packed else 1
     heads, q_tiles = work.q_heads // pack, ceil_div(work.q_len * pack, tiles.block_m)
     blocks: list[Blocks] = []
     keys_read = 0.0
+    cut = ceil_div(ceil_div(work.kv_len, tiles.block_n), splits) if fixed_cuts else 0
     for batch, kv_len in work.sequences:
         runs = _query_tiles(work, kv_len, tiles, pack)
         steps = sum(run.length * (run.first_steps + run.last_steps) for run in runs) / 2
         # Keys past the end are never fetched.
         overhang = -kv_len % tiles.block_n * (1 if work.masked else q_tiles)
         keys_read += batch * heads * (steps * tiles.block_n - overhang)
-        blocks += [part for run in runs for part in _split(run._replace(copies=batch * heads), splits)]
+        blocks += [part for run in runs for part in _split(run._replace(copies=batch * heads), splits, cut)]
 
     kv_bytes = work.kv_bytes
-    sharing = Sharing(q_tiles, splits * work.batch, heads // work.kv_heads)
+    sharing = Sharing(q_tiles, splits * work.batch, heads // work.kv_heads, in_step=not work.masked)
     operands = (
         Operand("Q", "input", work.q_bytes, splits),
         Operand("K and V", "input", kv_bytes, max(1.0, keys_read * work.key_bytes / kv_bytes), sharing),
@@ -69,17 +73,15 @@ def combine(work: Attention, splits: int, family: str, rows_per_block: int, thre
     return Launch("combine", family, threads, 56, smem_bytes, (blocks,), operands, step, auxiliary=True)
 
 
-def partials(work: Attention, splits: int, role: str) -> Operand:
+def partials(work: Attention, splits: int, role: Literal["scratch", "fresh"]) -> Operand:
     """Each split's output row and its log-sum-exp, in fp32."""
     size = 4.0 * splits * work.batch * work.q_heads * work.q_len * (work.v_head_dim + 1)
-    return Operand("partial results", "fresh" if role == "fresh" else "scratch", size)
+    return Operand("partial results", role, size)
 
 
 def _block_work(work: Attention, tiles: Tiles, splits: int) -> tuple[Work, Work]:
     rows, keys = tiles.block_m, tiles.block_n
-    head_dim, v_head_dim = (
-        ceil_div(dim, tiles.dim_granule) * tiles.dim_granule for dim in (work.head_dim, work.v_head_dim)
-    )
+    head_dim, v_head_dim = (round_up(dim, tiles.dim_granule) for dim in (work.head_dim, work.v_head_dim))
     element_bytes = ELEMENT_BYTES[work.dtype]
     q_tile = rows * head_dim * element_bytes
     kv_tile = keys * (head_dim + v_head_dim) * element_bytes
@@ -123,18 +125,24 @@ def _query_tiles(work: Attention, kv_len: int, tiles: Tiles, pack: int) -> list[
     return [run(first, stop, edges) for first, stop, edges in spans if stop > first]
 
 
-def _split(run: Blocks, splits: int) -> list[Blocks]:
-    """The run's blocks cut into splits of equal length, of which the last gets what is left."""
+def _split(run: Blocks, splits: int, cut: int) -> list[Blocks]:
+    """The run's blocks cut into splits of `cut` steps, or evenly if that is 0. The last gets what is left."""
+    length, first, last, copies, masked = run
     if splits == 1:
         return [run]
-    if run.first_steps != run.last_steps:
-        first, last = run.first_steps / splits, run.last_steps / splits
-        return [Blocks(run.length, first, last, run.copies * splits, run.masked_steps / splits)]
-    steps = int(run.first_steps)
-    each = ceil_div(steps, splits)
-    whole, rest = divmod(steps, each)
-    parts = ((whole, each), (int(rest > 0), rest), (splits - whole - (rest > 0), 0))
-    masked = run.masked_steps / steps
+    parts: list[tuple[int, float, float]]
+    if first == last:
+        cut = cut or ceil_div(int(first), splits)
+        whole, rest = divmod(int(first), cut)
+        parts = [(whole, cut, cut), (int(rest > 0), rest, rest), (splits - whole - (rest > 0), 0, 0)]
+    elif cut:
+        used = math.ceil((first + last) / 2 / cut)
+        most = min(cut, max(first, last), (first + last) / used)
+        parts = [(used, (first + last) / used - most, most), (splits - used, 0, 0)]
+    else:
+        parts = [(splits, first / splits, last / splits)]
     return [
-        Blocks(run.length * count, size, size, run.copies, masked * size) for count, size in parts if count
+        Blocks(length * count, low, high, copies, masked * (low + high) / (first + last))
+        for count, low, high in parts
+        if count
     ]
