@@ -1,6 +1,9 @@
 """What each kind of attention layer launches on one GPU, from its first projection to its last."""
 
+from dataclasses import replace
+
 from tilecast.model.dtypes import ELEMENT_BYTES
+from tilecast.model.launch import ceil_div, round_up
 from tilecast.model.llm.deployment import Deployment
 from tilecast.model.llm.layers import (
     CompressedAttention,
@@ -11,14 +14,15 @@ from tilecast.model.llm.layers import (
     LinearAttention,
     Matrix,
 )
-from tilecast.model.llm.operations import Call, Calls, Part, one_pass, product
+from tilecast.model.llm.operations import Call, Calls, Part, count_tokens, one_pass, product
 from tilecast.model.workloads import Attention, Elementwise, Gemm, Sequences
 
 DELTA_CHUNK = 64  # tokens that the chunked delta rule handles with one set of products
+SPARSE_TILE_HEADS = 64  # rows of the sparse kernels' tile, which one query's heads fill or leave empty
 
 
 def attention_calls(deployment: Deployment, layer: Layer, parts: tuple[Part, ...]) -> Calls:
-    tokens = sum(part.tokens for part in parts)
+    tokens = count_tokens(parts)
     matrices = layer.matrices(deployment.model.hidden, deployment.attention_tp)
     matrices.pop("KV expansion", None)  # how it is applied depends on the phase
     for name, matrix in matrices.items():
@@ -42,19 +46,19 @@ def _grouped(deployment: Deployment, layer: GroupedAttention, parts: tuple[Part,
     q_heads, kv_heads = layer.heads(deployment.attention_tp)
     dim = layer.head_dim
     rotated = (q_heads + kv_heads) * dim
-    if layer.qk_norm:
-        yield one_pass(deployment, "Q and K norm", tokens, rotated, rotated, flops=3, reduces=True)
-    if not deployment.engine:
+    if deployment.engine:  # which runs the norm apart, and writes the cache in its attention call
+        if layer.qk_norm:
+            yield one_pass(deployment, "Q and K norm", tokens, rotated, rotated, flops=3, reduces=True)
+        if not deployment.model.positions:
+            yield one_pass(deployment, "RoPE", tokens, rotated, rotated, flops=3)
+    else:
         name = "KV append" if deployment.model.positions else "RoPE and KV append"
         yield one_pass(deployment, name, tokens, rotated + kv_heads * dim, rotated + kv_heads * dim, flops=3)
-    elif not deployment.model.positions:  # an engine's attention call writes the cache itself
-        yield one_pass(deployment, "RoPE", tokens, rotated, rotated, flops=3)
     name = "sliding-window attention" if layer.window else "chunked attention" if layer.chunk else "attention"
     for part in parts:
         for piece in _within_chunks(part, layer.chunk) if layer.chunk else (part,):
-            window = layer.window if layer.window < piece.kv_len else 0
-            label = f"{name} ({part.phase})" if len(parts) > 1 else name
-            yield _attend(deployment, label, piece, q_heads, kv_heads, dim, dim, window)
+            work = _workload(deployment, piece, q_heads, kv_heads, dim, dim, window=layer.window)
+            yield Call(f"{name} ({part.phase})" if len(parts) > 1 else name, "attention", work)
     if layer.gated:
         yield one_pass(deployment, "output gate", tokens, 2 * q_heads * dim, q_heads * dim, flops=3, exps=1)
 
@@ -79,13 +83,15 @@ def _latent(deployment: Deployment, layer: LatentAttention, parts: tuple[Part, .
         if part.phase == "prefill" and not sparse:
             yield from _expanded(deployment, layer, part, heads)
             continue
-        if sparse:
-            yield from _index(deployment, layer, part, part.kv_len)
-            part = _each_with_its_own(part, layer.index_topk)
         absorb = Matrix(layer.latent_dim, layer.nope_dim, heads, quantised=False)
         yield from product(deployment, "absorb K into the query", part.tokens, absorb)
-        name = "sparse latent attention" if sparse else "latent attention"
-        yield _attend(deployment, name, part, heads, 1, row, layer.latent_dim, latent=True)
+        if sparse:
+            yield from _index(deployment, layer, part, part.kv_len)
+            name = "sparse latent attention"
+            yield _gathered(deployment, name, part, layer.index_topk, heads, row, layer.latent_dim)
+        else:
+            work = _workload(deployment, part, heads, 1, row, layer.latent_dim)
+            yield Call("latent attention", "attention", replace(work, latent=True))
         expand = Matrix(layer.v_head_dim, layer.latent_dim, heads, quantised=False)
         yield from product(deployment, "expand V from the latent", part.tokens, expand)
 
@@ -96,7 +102,8 @@ def _expanded(deployment: Deployment, layer: LatentAttention, part: Part, heads:
     expansion = layer.matrices(deployment.model.hidden, deployment.attention_tp)["KV expansion"]
     yield from product(deployment, "KV expansion", rows, expansion)
     yield one_pass(deployment, "join K's parts", rows, heads * layer.nope_dim + layer.rope_dim, heads * dim)
-    yield _attend(deployment, "attention", part, heads, heads, dim, layer.v_head_dim, cached=False)
+    work = _workload(deployment, part, heads, heads, dim, layer.v_head_dim)
+    yield Call("attention", "attention", replace(work, kv_dtype=work.dtype))
 
 
 def _compressed(
@@ -115,25 +122,33 @@ def _compressed(
             yield from _index(deployment, layer, part, part.kv_len // layer.ratio)
         rows = min(mean_len, layer.window) + min(pools, layer.index_topk or pools)
         name = f"compressed attention, {layer.ratio}:1" if layer.ratio else "sliding-window attention"
-        yield _attend(deployment, name, _each_with_its_own(part, rows), heads, 1, dim, dim, latent=True)
+        yield _gathered(deployment, name, part, rows, heads, dim, dim)
 
 
 def _index(deployment: Deployment, layer: IndexedAttention, part: Part, rows: int) -> Calls:
-    """Every GPU scores all `rows` of each sequence, and keeps each query's best.
+    """Every GPU scores a sequence's `rows`, and keeps each query's best.
 
-    The scores are an attention call's first product without its second, which half the head size stands for.
+    The scores are one fp8 product, for which an attention call with half the heads, and so two, stands in.
     """
-    whole = part._replace(
-        kv_len=rows, q_len=min(part.q_len, rows), batch=part.tokens // min(part.q_len, rows)
-    )
-    half = layer.index_dim // 2 or 1
-    yield _attend(deployment, "indexer scores", whole, layer.index_heads, 1, half, half)
-    yield one_pass(deployment, "indexer top-k", part.tokens, 2 * rows, 2 * layer.index_topk, reduces=True)
+    seen = max(1, rows - rows * part.q_len // (2 * part.kv_len))  # by the mean query
+    heads, dim = ceil_div(layer.index_heads, 2), layer.index_dim
+    scores = _workload(deployment, part._replace(kv_len=seen), heads, 1, dim, dim, causal=False)
+    scores = replace(scores, dtype=deployment.product_dtype("fp8"), kv_dtype="fp8")
+    yield Call("indexer scores", "attention", scores, stand_in=True)
+    best = one_pass(deployment, "indexer top-k", part.tokens, 2 * seen, 2 * layer.index_topk, reduces=True)
+    yield best._replace(stand_in=True)
 
 
-def _each_with_its_own(part: Part, rows: int) -> Part:
-    """Where each query gathers its own `rows` of the cache, each is a sequence of one token."""
-    return Part("decode", part.tokens, 1, rows)
+def _gathered(
+    deployment: Deployment, name: str, part: Part, rows: int, heads: int, head_dim: int, v_head_dim: int
+) -> Call:
+    """Each query attends to its own `rows` of the cache, so no tile holds two queries."""
+    if part.phase == "decode":
+        part = Part("decode", part.tokens, 1, rows)
+    else:  # a prompt's queries find each other's rows in L2
+        part, heads = part._replace(kv_len=rows), round_up(heads, SPARSE_TILE_HEADS)
+    work = _workload(deployment, part, heads, 1, head_dim, v_head_dim, causal=False)
+    return Call(name, "attention", replace(work, latent=True), stand_in=True)
 
 
 def _linear(deployment: Deployment, layer: LinearAttention, parts: tuple[Part, ...], tokens: int) -> Calls:
@@ -146,40 +161,28 @@ def _linear(deployment: Deployment, layer: LinearAttention, parts: tuple[Part, .
         if part.phase == "decode":  # decay, read out, write and read out again, on the CUDA cores
             reads, writes = (state_bytes + part.tokens * values * size for values in (channels, outputs))
             update = Elementwise("delta rule", part.batch, reads, writes, 7.0 * part.tokens * state_values)
-            yield Call("recurrent state update", "attention", update)
+            yield Call("recurrent state update", "attention", update, stand_in=True)
             continue
         # Each chunk of each head meets the state three times, and itself about as much again.
-        chunks = part.batch * heads * -(-part.q_len // DELTA_CHUNK)
+        chunks = part.batch * heads * ceil_div(part.q_len, DELTA_CHUNK)
         wide = deployment.wide_dtype
         products = Gemm(DELTA_CHUNK, layer.value_dim, layer.key_dim, wide, wide, chunks)
-        yield Call("chunked delta rule", "attention", products, repeats=5)
+        yield Call("chunked delta rule", "attention", products, repeats=5, stand_in=True)
     yield one_pass(deployment, "gated norm", tokens, 2 * outputs, outputs, flops=6, exps=1, reduces=True)
 
 
-def _attend(
+def _workload(
     deployment: Deployment,
-    name: str,
     part: Part,
     q_heads: int,
     kv_heads: int,
     head_dim: int,
     v_head_dim: int,
+    causal: bool = True,
     window: int = 0,
-    latent: bool = False,
-    cached: bool = True,
-) -> Call:
-    work = Attention(
-        (Sequences(part.batch, part.kv_len),),
-        q_heads,
-        kv_heads,
-        head_dim,
-        v_head_dim,
-        part.q_len,
-        part.phase,
-        part.q_len > 1,
-        window,
-        deployment.wide_dtype,
-        deployment.kv_dtype if cached else deployment.wide_dtype,
-        latent,
+) -> Attention:
+    sequences, shape = (Sequences(part.batch, part.kv_len),), (q_heads, kv_heads, head_dim, v_head_dim)
+    masks = causal and part.q_len > 1, window if window < part.kv_len else 0
+    return Attention(
+        sequences, *shape, part.q_len, part.phase, *masks, deployment.wide_dtype, deployment.kv_dtype
     )
-    return Call(name, "attention", work)

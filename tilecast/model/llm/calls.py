@@ -16,10 +16,10 @@ from tilecast.model.llm.footprint import Memory
 from tilecast.model.llm.generation import Generation
 from tilecast.model.llm.load import ModelLike, load_model
 from tilecast.model.llm.operations import Part
-from tilecast.model.llm.requests import Serving, read_requests
+from tilecast.model.llm.requests import Serving, read_requests, require_tokens
 from tilecast.model.llm.search import Space, Targets, search
 from tilecast.model.llm.server import Server
-from tilecast.model.llm.step import Step, Stepper
+from tilecast.model.llm.step import Step, time_step
 
 CONTEXT = 4096
 COMPARED_GPUS = ("a100", "h100", "mi300x")
@@ -46,7 +46,7 @@ def decode(
     """One step that adds a token to each sequence. `context` includes that token."""
     deployment = deploy(model, gpu, **options)
     batch, context = _shape(deployment, batch, context)
-    return Stepper(deployment).step(Part("decode", batch, 1, context))
+    return time_step(deployment, Part("decode", batch, 1, context))
 
 
 def prefill(
@@ -60,7 +60,7 @@ def prefill(
     """One step that reads `batch` prompts of `context` tokens."""
     deployment = deploy(model, gpu, **options)
     batch, context = _shape(deployment, batch, context)
-    return Stepper(deployment).step(Part("prefill", batch, context, context))
+    return time_step(deployment, Part("prefill", batch, context, context))
 
 
 def memory(
@@ -135,6 +135,7 @@ def _shape(deployment: Deployment, batch: int | None, context: int | None) -> tu
     batch = 1 if batch is None else batch
     context = min(CONTEXT, deployment.model.max_context or CONTEXT) if context is None else context
     require_sizes(batch=batch, context=context)
+    require_tokens(batch * context, "`batch` times `context`")
     return batch, context
 
 

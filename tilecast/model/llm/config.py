@@ -1,5 +1,6 @@
 """Read a Hugging Face config into a model description."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,6 +23,8 @@ MAX_LAYERS = 100_000
 # DeepSeek V4's layer types, and the tokens that each pools into a row.
 POOLING = {"sliding_attention": 0, "compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
 INDEXED_RATIO = 4
+# In a list of modules left unquantised: attention or its projections, and not just its norms or biases.
+WHOLE_ATTENTION = re.compile(r"self_attn(\.?\*|\.[qo]_proj)?'")
 
 
 def read_config(config: Mapping[str, Any], name: str, source: str) -> Model:
@@ -220,7 +223,7 @@ def _quantisation(keys: Keys) -> tuple[str | None, str | None]:
         return None, None
     dtype = _stored_type(settings)
     spared = str(settings.get("modules_to_not_convert") or settings.get("ignore"))
-    if "num_local_experts" in keys and (keys.model_type == "gpt_oss" or "self_attn" in spared):
+    if "num_local_experts" in keys and (keys.model_type == "gpt_oss" or WHOLE_ATTENTION.search(spared)):
         return None, dtype
     return dtype, "fp4" if keys.text("expert_dtype") == "fp4" else None
 

@@ -4,16 +4,25 @@ from tilecast.model.launch import ceil_div
 from tilecast.model.llm.attention import attention_calls
 from tilecast.model.llm.deployment import Deployment
 from tilecast.model.llm.layers import Matrix, Mlp, Moe
-from tilecast.model.llm.operations import Call, Calls, Part, exchange, one_pass, product, quantise
+from tilecast.model.llm.operations import (
+    Call,
+    Calls,
+    Part,
+    count_tokens,
+    exchange,
+    one_pass,
+    product,
+    quantise,
+)
 from tilecast.model.workloads import Experts, FixedCost
 
 
 def forward_calls(deployment: Deployment, parts: tuple[Part, ...]) -> Calls:
     """The replica's `parts` through every stage. Layers of one kind are listed only once."""
-    model, groups = deployment.model, deployment.attention_groups
-    own = tuple(part.share(groups) for part in parts)
-    own_tokens, all_tokens = (sum(part.tokens for part in each) for each in (own, parts))
-    group_tokens = sum(part.share(deployment.stage_gpus // deployment.tp).tokens for part in parts)
+    model = deployment.model
+    own = tuple(part.share(deployment.attention_groups) for part in parts)  # what one GPU attends for
+    tp_group = tuple(part.share(deployment.stage_gpus // deployment.tp) for part in parts)
+    own_tokens = count_tokens(own)
 
     yield from _times(model.layers, _residual(deployment, own_tokens))
     for layer in model.attention:
@@ -21,17 +30,13 @@ def forward_calls(deployment: Deployment, parts: tuple[Part, ...]) -> Calls:
     yield from _times(model.layers, _all_reduce(deployment, deployment.attention_tp, own_tokens))
     for kind in model.feed_forward:
         if isinstance(kind, Mlp):
-            yield from _times(kind.layers, _dense(deployment, kind, group_tokens))
+            yield from _times(kind.layers, _dense(deployment, kind, count_tokens(tp_group)))
         else:
-            yield from _times(kind.layers, _mixture(deployment, kind, own_tokens, all_tokens))
+            yield from _times(kind.layers, _mixture(deployment, kind, own_tokens, count_tokens(parts)))
     if deployment.pp > 1:
         values = own_tokens * model.hidden * (1 + model.streams)
-        yield from _times(
-            deployment.pp - 1, exchange(deployment, "send to the next stage", "send", 2, values)
-        )
-    yield from _head(
-        deployment, sum(part.share(deployment.stage_gpus // deployment.tp).sampled for part in parts)
-    )
+        yield from _times(deployment.pp - 1, exchange(deployment, "send to next stage", "send", 2, values))
+    yield from _head(deployment, sum(part.sampled for part in tp_group))
     if engine := deployment.engine:
         sequences = sum(part.batch for part in own)
         yield Call(f"{engine} fixed cost a layer", "engine", FixedCost(engine, "layer"), model.layers)
@@ -39,22 +44,28 @@ def forward_calls(deployment: Deployment, parts: tuple[Part, ...]) -> Calls:
 
 
 def _times(count: int, calls: Calls) -> Calls:
-    return (Call(name, group, workload, count * repeats) for name, group, workload, repeats in calls)
+    return (
+        Call(name, group, work, count * repeats, stand_in) for name, group, work, repeats, stand_in in calls
+    )
 
 
 def _residual(deployment: Deployment, tokens: int) -> Calls:
     """What one layer does to the residual stream, around its attention and its MLP."""
     model = deployment.model
     hidden, streams = model.hidden, model.streams
-    fused = one_pass(deployment, "add and norm", tokens, 2 * hidden, 2 * hidden, flops=2, reduces=True)
-    yield fused._replace(repeats=1 if model.norms == 1 else 2)
-    if model.norms > 2:
+    yield _add_and_norm(deployment, tokens)._replace(repeats=1 if model.norms == 1 else 2)
+    if model.norms > 2 and deployment.engine:  # a bare step fuses these too
         alone = one_pass(deployment, "norm", tokens, hidden, hidden, flops=3, reduces=True)
         yield alone._replace(repeats=model.norms - 2)
     if streams > 1:
         values = (streams + 1) * hidden
         mix = one_pass(deployment, "mix residual streams", tokens, values, values, 2 * streams, reduces=True)
         yield mix._replace(repeats=4)
+
+
+def _add_and_norm(deployment: Deployment, tokens: int) -> Call:
+    both = 2 * deployment.model.hidden  # a token's residual, and a sublayer's output or input
+    return one_pass(deployment, "add and norm", tokens, both, both, flops=2, reduces=True)
 
 
 def _mlp(deployment: Deployment, mlp: Mlp, tp: int, tokens: int, prefix: str = "") -> Calls:
@@ -100,7 +111,7 @@ def _mixture(deployment: Deployment, moe: Moe, own_tokens: int, tokens: int) -> 
 
 def _head(deployment: Deployment, rows: int) -> Calls:
     model, tp = deployment.model, deployment.tp
-    yield one_pass(deployment, "last norm", rows, 2 * model.hidden, 2 * model.hidden, flops=2, reduces=True)
+    yield _add_and_norm(deployment, rows)._replace(name="last norm")
     yield from product(deployment, "head", rows, Matrix(ceil_div(model.vocab, tp), model.hidden, 1, False))
     yield from exchange(deployment, "gather logits", "allgather", tp, rows * model.vocab)
 

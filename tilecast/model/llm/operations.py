@@ -35,11 +35,16 @@ class Part(NamedTuple):
         return self if groups == 1 else self._replace(batch=ceil_div(self.batch, groups))
 
 
+def count_tokens(parts: tuple[Part, ...]) -> int:
+    return sum(part.tokens for part in parts)
+
+
 class Call(NamedTuple):
     name: str
     group: Group
     workload: Workload
     repeats: int = 1
+    stand_in: bool = False  # the workload only resembles what runs, so its timings are no evidence
 
 
 Calls = Iterator[Call]

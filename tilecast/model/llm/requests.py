@@ -10,6 +10,7 @@ from tilecast.model.llm.load import ModelLike, load_model
 
 MODES = ("static", "serving")
 INPUT_LEN, OUTPUT_LEN = 1024, 256
+MAX_TOKENS = 2**36  # in a batch
 
 
 class Serving(TypedDict, total=False):
@@ -66,6 +67,11 @@ def read_requests(default_mode: str, **serving: Unpack[Serving]) -> Requests:
         draft_len,
         acceptance or 0.0,
     )
+
+
+def require_tokens(tokens: int, what: str) -> None:
+    if tokens > MAX_TOKENS:
+        raise InputError(f"{what} must be at most {MAX_TOKENS:,} tokens, not {tokens:,}")
 
 
 def _read_draft(draft: ModelLike | float) -> Model | float:

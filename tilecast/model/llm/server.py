@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from tilecast.model.launch import ceil_div
@@ -12,9 +12,9 @@ from tilecast.model.llm.description import Model
 from tilecast.model.llm.footprint import Memory
 from tilecast.model.llm.generation import Generation
 from tilecast.model.llm.operations import Part
-from tilecast.model.llm.requests import Requests
+from tilecast.model.llm.requests import Requests, require_tokens
 from tilecast.model.llm.speculation import Speculation
-from tilecast.model.llm.step import Step, Stepper
+from tilecast.model.llm.step import Step, time_step
 
 # Three-point Gauss-Legendre quadrature: where to sample a range, and each sample's weight.
 SAMPLES = ((0.5 - math.sqrt(0.15), 5 / 18), (0.5, 8 / 18), (0.5 + math.sqrt(0.15), 5 / 18))
@@ -44,20 +44,19 @@ class Server:
 
     def __init__(self, deployment: Deployment, requests: Requests) -> None:
         self.deployment, self.requests = deployment, requests
-        self._stepper = Stepper(deployment)
-        self._drafter = None
-        if isinstance(requests.draft, Model):
-            self._drafter = Stepper(_beside(deployment, requests.draft))
-        self._steps: dict[tuple[tuple[Part, ...], float], Step] = {}
+        self._drafter = _beside(deployment, requests.draft) if isinstance(requests.draft, Model) else None
+        self._step = cache(partial(time_step, deployment))
 
     def memory(self, batch: int) -> Memory:
         """With every request at its full length."""
         context = self.requests.context
-        draft = Memory(self._drafter.deployment, batch, context) if self._drafter else None
+        draft = Memory(self._drafter, batch, context) if self._drafter else None
         return Memory(self.deployment, batch, context, draft)
 
     def run(self, batch: int) -> Generation:
         """A pipeline keeps one micro-batch in each stage, so a request meets only those of its own."""
+        tokens = batch * (self.requests.context + (self.requests.draft_len or 0))
+        require_tokens(tokens, "`batch` times the sum of `input_len` and `output_len`")
         micro_batch = ceil_div(batch, self.deployment.pp)
         return (self._static if self.requests.mode == "static" else self._serving)(batch, micro_batch)
 
@@ -144,7 +143,7 @@ class Server:
             return self._step(chunk(index), *others, in_a_row=in_a_row * chunks)
 
         def step_us(index: int) -> float:
-            draft_us = self._drafter.step(chunk(index)).time_us if self._drafter else 0.0
+            draft_us = time_step(self._drafter, chunk(index)).time_us if self._drafter else 0.0
             return step(index).time_us + draft_us + self.requests.step_overhead_us
 
         last_us = step_us(chunks - 1)
@@ -182,7 +181,7 @@ class Server:
             return None
         if isinstance(draft, Model):
             assert self._drafter
-            name, token_us = draft.name, self._drafter.step(*step(0).parts).time_us
+            name, token_us = draft.name, time_step(self._drafter, *step(0).parts).time_us
         else:
             name, token_us = f"{draft:g} of a step" if draft else "ngram", draft * step(0).time_us
         overhead_ms = requests.step_overhead_us / 1000
@@ -190,11 +189,6 @@ class Server:
             name, requests.draft_len or 1, requests.acceptance, token_us / 1000, overhead_ms, step
         )
         return plan if requests.draft_len else replace(plan, draft_len=plan.best_draft_len)
-
-    def _step(self, *parts: Part, in_a_row: float = 1) -> Step:
-        if (parts, in_a_row) not in self._steps:
-            self._steps[parts, in_a_row] = self._stepper.step(*parts, in_a_row=in_a_row)
-        return self._steps[parts, in_a_row]
 
 
 def _mean(time_us: Callable[[int], float], first: int, last: int) -> float:

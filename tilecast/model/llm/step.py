@@ -1,17 +1,18 @@
 """One forward step: each of its calls costed by the one timing core, and then added up."""
 
+from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
-from tilecast.hw_profiles import Evidence
+from tilecast.hw_profiles import Evidence, Gpu
 from tilecast.model.estimate import WEAKEST_FIRST, Bound, Busy, Estimate, Traffic, Workload
 from tilecast.model.llm.deployment import Deployment
 from tilecast.model.llm.footprint import Memory
 from tilecast.model.llm.forward import forward_calls
-from tilecast.model.llm.operations import Call, Group, Part
+from tilecast.model.llm.operations import Group, Part, count_tokens
 from tilecast.model.power import throttle_us
-from tilecast.model.predict import LIBRARY_DEFAULTS, predict
+from tilecast.model.predict import LIBRARY_DEFAULTS, UNCHECKED, predict
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.workloads import Attention, Collective
 
@@ -54,7 +55,7 @@ class Step:
 
     @property
     def tokens_per_s(self) -> float:
-        return 1e6 * sum(part.tokens for part in self.parts) / self.time_us
+        return 1e6 * count_tokens(self.parts) / self.time_us
 
     @property
     def low_us(self) -> float:
@@ -126,39 +127,38 @@ class Step:
         return (op for op in self.operations if op.group in ("attention", "matmul", "experts"))
 
 
-class Stepper:
-    """Costs the steps of one deployment, predicting each distinct workload once."""
+def time_step(deployment: Deployment, *parts: Part, in_a_row: float = 1) -> Step:
+    """One of `in_a_row` like steps: the power limit acts on the whole stretch."""
+    gpu = deployment.gpu
+    choices = {
+        Attention: KernelChoice(deployment.impl, deployment.engine, in_step=True),
+        Collective: ENGINE_ALL_REDUCE,
+    }
+    counts: dict[tuple[str, Group, Workload, bool], int] = defaultdict(int)
+    for name, group, work, repeats, stand_in in forward_calls(deployment, parts):
+        counts[name, group, work, stand_in] += repeats
+    calls = []
+    for (name, group, work, stand_in), count in counts.items():
+        just_written = group == "elementwise"
+        estimate = _estimate(work, gpu, id(gpu), choices.get(type(work)), just_written)  # type: ignore[arg-type]
+        calls.append((name, group, count, _unchecked(estimate) if stand_in else estimate))
+    free_us = [count * (estimate.time_us - estimate.throttle_us) for *_, count, estimate in calls]
+    launches = ((in_a_row * count, timed) for *_, count, estimate in calls for timed in estimate.launches)
+    throttle = throttle_us(gpu, launches) / in_a_row
+    slowdown = 1 + throttle / sum(free_us)
+    operations = (Operation(*call, time_us * slowdown) for call, time_us in zip(calls, free_us, strict=True))
+    return Step(deployment, parts, tuple(operations), sum(free_us) + throttle, throttle)
 
-    def __init__(self, deployment: Deployment) -> None:
-        self.deployment = deployment
-        self._attention = KernelChoice(deployment.impl, deployment.engine, in_step=True)
-        self._estimates: dict[Workload, Estimate] = {}
 
-    def step(self, *parts: Part, in_a_row: float = 1) -> Step:
-        """One of `in_a_row` like steps: the power limit acts on the whole stretch."""
-        counts: dict[tuple[str, Group, int], tuple[int, Estimate]] = {}
-        for call in forward_calls(self.deployment, parts):
-            estimate = self._estimate(call)
-            key = call.name, call.group, id(estimate)
-            counts[key] = call.repeats + (counts[key][0] if key in counts else 0), estimate
-        free_us = [count * (estimate.time_us - estimate.throttle_us) for count, estimate in counts.values()]
-        launches = ((in_a_row * count, timed) for count, each in counts.values() for timed in each.launches)
-        throttle = throttle_us(self.deployment.gpu, launches) / in_a_row
-        slowdown = 1 + throttle / sum(free_us)
-        operations = tuple(
-            Operation(name, group, count, estimate, time_us * slowdown)
-            for ((name, group, _), (count, estimate)), time_us in zip(counts.items(), free_us, strict=True)
-        )
-        return Step(self.deployment, parts, operations, sum(free_us) + throttle, throttle)
+@lru_cache(maxsize=4096)
+def _estimate(work: Workload, gpu: Gpu, gpu_id: int, choice: KernelChoice | None, warm: bool) -> Estimate:
+    """Steps share most of their calls. `gpu_id` keeps apart the GPUs of a fit, whose hashes are alike."""
+    return predict(work, gpu, choice or LIBRARY_DEFAULTS, warm)
 
-    def _estimate(self, call: Call) -> Estimate:
-        work = call.workload
-        if (estimate := self._estimates.get(work)) is None:
-            choice = self._attention if isinstance(work, Attention) else LIBRARY_DEFAULTS
-            choice = ENGINE_ALL_REDUCE if isinstance(work, Collective) else choice
-            just_written = call.group == "elementwise"
-            estimate = self._estimates[work] = predict(work, self.deployment.gpu, choice, just_written)
-        return estimate
+
+def _unchecked(estimate: Estimate) -> Estimate:
+    low_us, high_us = estimate.time_us * UNCHECKED.low, estimate.time_us * UNCHECKED.high
+    return replace(estimate, low_us=low_us, high_us=high_us, evidence=UNCHECKED.evidence)
 
 
 def weakest_of(operations: Iterable[Operation]) -> tuple[Evidence, tuple[str, ...]]:

@@ -1,0 +1,111 @@
+from functools import partial
+from itertools import pairwise
+
+import pytest
+
+import tilecast
+from tilecast import InputError, compare
+
+REQUESTS = {"input_len": 2048, "output_len": 256}
+PRICES = {"a100": 1.5, "h100": 3, "mi300x": 2.5}
+compare_70b = partial(compare, "llama-3.1-70b", max_tpot_ms=40, **REQUESTS)
+
+
+@pytest.fixture(scope="module")
+def priced():
+    return compare_70b(price=PRICES)
+
+
+def test_each_choice_meets_the_targets_and_agrees_with_generate(priced):
+    assert {choice.gpu.name for choice in priced.choices} == {"a100-sxm-80gb", "h100-sxm", "mi300x"}
+    for choice in priced.choices:
+        best = choice.best
+        layout = {"gpu": choice.gpu, "tp": best.deployment.tp, "batch": best.batch}
+        run = tilecast.generate("llama-3.1-70b", mode="serving", engine="vllm", **layout, **REQUESTS)
+        assert run.fits and run.tpot_ms == best.tpot_ms <= 40
+
+
+def test_no_set_up_of_a_plain_sweep_beats_the_search(priced):
+    (best,) = (choice.best for choice in priced.choices if choice.gpu.name == "h100-sxm")
+    generate = partial(
+        tilecast.generate, "llama-3.1-70b", gpu="h100", mode="serving", engine="vllm", **REQUESTS
+    )
+    runs = (generate(tp=tp, batch=batch) for tp in (2, 4, 8) for batch in range(1, 100, 3))
+    found = max(run.tokens_per_s_per_gpu for run in runs if run.fits and run.tpot_ms <= 40)
+    assert best.tokens_per_s_per_gpu >= 0.99 * found
+
+
+def test_prices_rank_by_cost_and_the_winner_changes_at_the_break_even(priced):
+    costs = [choice.best.cost_per_mtok for choice in priced.choices]
+    assert priced.by_cost and costs == sorted(costs)
+    last = priced.choices[-1]
+    prices = {choice.gpu.name: choice.best.price for choice in priced.choices}
+    for factor, winner in ((0.99, last), (1.01, priced.winner)):
+        changed = compare_70b(price=prices | {last.gpu.name: factor * last.break_even_price})
+        assert changed.winner.gpu == winner.gpu
+        assert changed.too_close and "too close to call" in changed.verdict
+
+
+def test_a_wide_margin_is_called():
+    result = compare("llama-3.1-8b", gpu=["a100", "h100"], batch=8, tp=1, price={"a100": 100, "h100": 1})
+    assert result.verdict.startswith("h100-sxm wins") and not result.too_close
+
+
+def test_without_every_price_throughput_ranks():
+    result = compare("llama-3.1-8b", batch=[8, 64], tp=1, price={"a100": 0.01})
+    rates = [choice.best.tokens_per_s_per_gpu for choice in result.choices]
+    assert not result.by_cost and rates == sorted(rates, reverse=True)
+    assert "no price" in result.warnings[0]
+    assert {run.batch for run in result.winner.candidates} == {8, 64}
+
+
+def test_the_frontier_trades_latency_for_throughput(priced):
+    frontier = priced.winner.frontier
+    assert len(frontier) > 5
+    for fast, slow in pairwise(frontier):
+        assert fast.tpot_ms < slow.tpot_ms and fast.tokens_per_s_per_gpu < slow.tokens_per_s_per_gpu
+
+
+def test_it_says_what_limits_the_batch():
+    def limit(**options):
+        return compare(
+            "llama-2-13b", gpu="a100", tp=1, input_len=3584, output_len=512, **options
+        ).winner.limit
+
+    assert limit() == "memory"
+    assert limit(max_tpot_ms=30) == "the target for time a token"
+    assert limit(users=3) == "the number of users"
+
+
+def test_users_are_spread_evenly_over_whole_replicas():
+    best = compare("llama-2-13b", gpu="a100", tp=1, input_len=3584, output_len=512, users=91).winner.best
+    assert (best.batch, best.gpus_needed) == (13, 7)  # at most 15 fit on one
+
+
+def test_when_nothing_meets_the_targets_it_shows_the_nearest():
+    result = compare("llama-3.1-70b", gpu=["a100", "h100"], max_tpot_ms=0.5)
+    nearest = result.choices[0].best
+    assert result.winner is None and result.verdict.startswith("No set-up meets the targets")
+    assert (nearest.deployment.gpu.name, nearest.deployment.tp, nearest.batch) == ("h100-sxm", 8, 1)
+
+
+def test_a_model_too_large_for_a_node_is_pipelined_unless_that_is_fixed():
+    assert compare("llama-3.1-405b", gpu="h100", batch=8).winner.best.deployment.layout == "TP 8, PP 2"
+    (choice,) = compare("llama-3.1-405b", gpu="h100", pp=1).choices
+    assert not choice.best.fits and not choice.candidates and "GiB" in choice.reason
+
+
+def test_expert_layouts_are_searched():
+    result = compare("deepseek-v3", gpu="h200", tp=8, batch=64)
+    layouts = {run.deployment.layout for run in result.winner.candidates}
+    assert layouts == {"TP 8", "TP 8, EP 8", "TP 8, EP 8, DP attention"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"max_tpot_ms": 0}, {"users": 0}, {"tp": 3}, {"batch": [0]}, {"gpu": []}, {"price": {"h100": -1}}],
+)
+def test_bad_input_names_its_argument(options):
+    with pytest.raises(InputError) as refusal:
+        compare("llama-3.1-8b", **options)
+    assert refusal.value.inputs == list(options)
