@@ -35,6 +35,8 @@ def unknown(what: str, name: str, known: Collection[str]) -> InputError:
 def require_sizes(least: int = 1, /, **sizes: int) -> None:
     """Refuse any size that is not a whole number from `least` to MAX_SIZE."""
     for name, size in sizes.items():
+        if type(size) is int and least <= size <= MAX_SIZE:
+            continue
         if isinstance(size, bool) or not hasattr(size, "__index__"):
             raise InputError(f"`{name}` must be a whole number, not {size!r}")
         if size < least:

@@ -3,7 +3,7 @@
 import re
 import tomllib
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -56,9 +56,8 @@ def gpu_names() -> tuple[str, ...]:
     return tuple(sorted(path.stem for path in GPU_FOLDER.glob("*.toml")))
 
 
+@lru_cache(maxsize=256)
 def _builtin_name(text: str) -> str | None:
-    if text in gpu_names():
-        return text
     name = "-".join(word for word in re.split(r"[\s_-]+", text.strip().lower()) if word not in _BRANDS)
     return name if name in gpu_names() else _ALIASES.get(name)
 

@@ -6,6 +6,7 @@ NVIDIA's two halves of L2 act as one cache that holds shared data twice. AMD's L
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tilecast.hw_profiles import Gpu
 from tilecast.model.estimate import Traffic
@@ -13,86 +14,90 @@ from tilecast.model.launch import Launch, Operand, Sharing
 
 # Sets fill unevenly, so hits fade between these multiples of the capacity rather than ending at 1.
 FITS, THRASHES = 0.7, 1.7
+READ = ("input", "fresh")
+
+
+class _Cache(NamedTuple):
+    capacity_bytes: float
+    halves: int
+
+    def evicted(self, passed_bytes: float) -> float:
+        """The share of some data that is gone once `passed_bytes`, its own included, have come through."""
+        load = passed_bytes / self.capacity_bytes
+        return 0.0 if load <= FITS else 1.0 if load >= THRASHES else (load - FITS) / (THRASHES - FITS)
 
 
 def traffic_of(
     launch: Launch, gpu: Gpu, blocks: int, in_flight: int, sram_bytes: float, warm: bool
 ) -> Traffic:
-    operands, private = launch.operands, gpu.arch.vendor == "amd"
-    if gpu.llc_capacity:
-        capacity, halves = gpu.llc_capacity, 1
-    else:
-        capacity, halves = gpu.l2_capacity, 1 if private else gpu.l2_partitions
-    reads, writes = _spilled(operands, blocks, in_flight, capacity, halves, warm)
-
+    operands, arch, parts = launch.operands, gpu.arch, gpu.l2_partitions
+    private = arch.vendor == "amd"
+    last = (
+        _Cache(gpu.llc_capacity, 1) if gpu.llc_capacity else _Cache(gpu.l2_capacity, 1 if private else parts)
+    )
+    reads, writes = _spilled(operands, blocks, in_flight, last, warm)
     misses = reads
     if private:
-        parts = gpu.l2_partitions
-        shares = [_dealt(operand, blocks, parts) for operand in operands]
-        misses = (
-            parts * _spilled(shares, blocks / parts, in_flight / parts, gpu.l2_capacity / parts, 1, warm)[0]
+        shares, one = (
+            [_dealt(operand, blocks, parts) for operand in operands],
+            _Cache(gpu.l2_capacity / parts, 1),
         )
+        misses = max(reads, parts * _spilled(shares, blocks / parts, in_flight / parts, one, warm)[0])
 
     l2_reads = l2_writes = 0.0
     for _, role, size, visits, sharing in operands:
-        if role in ("input", "fresh"):
-            # Only the first wave starts together.
-            merged = (
-                gpu.arch.merged_reads * in_flight / blocks if sharing.in_step and sharing.run > 1 else 0.0
-            )
-            l2_reads += size * max(min(1.0, visits), visits * (1 - merged))
-        else:
+        if role not in READ:
             l2_writes += size * visits
-    misses = min(max(misses, reads), l2_reads)
-    return Traffic(reads, writes, l2_reads + l2_writes, sram_bytes, l2_reads, misses)
-
-
-def evicted(passed_bytes: float, capacity_bytes: float) -> float:
-    """The share of some data that is gone once `passed_bytes`, its own included, have been through the cache."""
-    load = passed_bytes / capacity_bytes
-    return 0.0 if load <= FITS else min(1.0, (load - FITS) / (THRASHES - FITS))
+        elif sharing.in_step and sharing.run > 1 and visits > 1:  # only the first wave starts together
+            l2_reads += size * max(1.0, visits * (1 - arch.merged_reads * in_flight / blocks))
+        else:
+            l2_reads += size * visits
+    return Traffic(reads, writes, l2_reads + l2_writes, sram_bytes, l2_reads, min(misses, l2_reads))
 
 
 def _spilled(
-    operands: Sequence[Operand], blocks: float, in_flight: float, capacity: float, halves: int, warm: bool
+    operands: Sequence[Operand], blocks: float, in_flight: float, cache: _Cache, warm: bool
 ) -> tuple[float, float]:
     """The bytes that one cache reads from the level behind it, and writes to it."""
     # A line sits in its home half, and again in each other half whose SMs read it.
-    held = [
-        size * (1 + (halves - 1) * (1 - (1 - 1 / halves) ** visits)) for _, _, size, visits, _ in operands
-    ]
-    lost = evicted(sum(held), capacity)
-
-    def passed(span: float) -> float:
-        """Bytes that `span` blocks in a row touch."""
-        return sum(
-            size * _touched(operand.sharing, span, blocks)
-            for size, operand in zip(held, operands, strict=True)
-        )
-
-    def miss_rate(stride: float) -> float:
-        """Of a block that reads what the block `stride` places before it read."""
-        if stride >= in_flight:
-            return evicted(passed(stride), capacity)
-        # The first wave runs in step. Later blocks trail their neighbours, or belong to the next wave.
-        lag, wave_bytes = stride / in_flight, passed(in_flight)
-        return max(evicted(lag * wave_bytes, capacity), lag * evicted(wave_bytes, capacity)) * (
-            1 - in_flight / blocks
-        )
+    halves, elsewhere = cache.halves, 1 - 1 / cache.halves
+    held = [size * (halves - (halves - 1) * elsewhere**visits) for _, _, size, visits, _ in operands]
+    lost = cache.evicted(sum(held))
 
     reads = writes = 0.0
-    for _, role, size, visits, (run, cycle, rounds, _, _) in operands:
-        if role == "output":
-            writes += size * lost if warm else size
-        elif role == "scratch":
-            writes += size * lost
-        else:
-            reads += size * lost if warm or role == "fresh" else size
-            if lost and visits > 1 and run * rounds > 1:
-                again = rounds * (run - 1) * miss_rate(1) if run > 1 else 0.0
-                again += (rounds - 1) * miss_rate(run * cycle) if rounds > 1 else 0.0
-                reads += size * (visits - 1) * again / (run * rounds - 1)
+    for _, role, size, visits, sharing in operands:
+        moved = size * lost if warm or role in ("fresh", "scratch") else size
+        if role not in READ:
+            writes += moved
+            continue
+        reads += moved
+        if lost and visits > 1 and sharing.run * sharing.rounds > 1:
+            # A visit follows either the round before, or a neighbour's in its own run.
+            rounds = min(sharing.rounds, visits) if sharing.run > 1 else visits
+            for again, stride in ((rounds - 1, sharing.run * sharing.cycle), (visits - rounds, 1.0)):
+                if again > 0:
+                    reads += size * again * _miss_rate(stride, operands, held, blocks, in_flight, cache)
     return reads, writes
+
+
+def _miss_rate(
+    stride: float,
+    operands: Sequence[Operand],
+    held: list[float],
+    blocks: float,
+    in_flight: float,
+    cache: _Cache,
+) -> float:
+    """Of a block that reads what the block `stride` places before it read."""
+    span, passed_bytes = max(stride, in_flight), 0.0
+    for size, operand in zip(held, operands, strict=True):
+        passed_bytes += size * _touched(operand.sharing, span, blocks)
+    rate = cache.evicted(passed_bytes)
+    if not rate or stride >= in_flight:
+        return rate
+    # The first wave runs in step. Later blocks trail the one that they follow, or miss its wave.
+    lag = stride / in_flight
+    return max(cache.evicted(lag * passed_bytes), lag * rate) * (1 - in_flight / blocks)
 
 
 def _touched(sharing: Sharing, span: float, blocks: float) -> float:

@@ -1,6 +1,6 @@
 """The typed, immutable answer that every output renders."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, cast
 
@@ -114,6 +114,8 @@ class Estimate:
         return self.busy_us.bound
 
 
-def main_launch(launches: Iterable[TimedLaunch]) -> TimedLaunch:
+def main_launch(launches: Sequence[TimedLaunch]) -> TimedLaunch:
     """The longest launch that does the call's own work: never a combine."""
+    if len(launches) == 1:
+        return launches[0]
     return max(launches, key=lambda timed: (not timed.launch.auxiliary, timed.time_us))

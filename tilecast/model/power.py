@@ -6,6 +6,10 @@ from tilecast.hw_profiles import Gpu
 from tilecast.model.estimate import TimedLaunch
 
 
+def outlasts_burst(gpu: Gpu, time_us: float) -> bool:
+    return time_us > 1e3 * gpu.measured.burst_ms
+
+
 def throttle_us(gpu: Gpu, launches: Iterable[tuple[float, TimedLaunch]]) -> float:
     """What the power limit adds to some work that runs over and over: launches, each with its count."""
     measured = gpu.measured
@@ -17,7 +21,7 @@ def throttle_us(gpu: Gpu, launches: Iterable[tuple[float, TimedLaunch]]) -> floa
         energy_us += count * timed.tensor_us
         energy_us += count * measured.hbm_power_share * 1e6 * timed.traffic.hbm_bytes / gpu.hbm_bandwidth
         energy_us += count * measured.vector_power_share * timed.busy_us.softmax * timed.busy_sms / gpu.sms
-    burst_us = 1e3 * measured.burst_ms
-    if time_us <= burst_us:
+    if not outlasts_burst(gpu, time_us):
         return 0.0
+    burst_us = 1e3 * measured.burst_ms
     return max(0.0, energy_us / measured.sustained_efficiency - time_us) * (1 - burst_us / time_us)

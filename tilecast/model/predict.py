@@ -7,7 +7,7 @@ from tilecast.model.dtypes import peak_flops
 from tilecast.model.estimate import Estimate, TimedLaunch, Workload, main_launch
 from tilecast.model.launch import Plan
 from tilecast.model.occupancy import CannotLaunchError
-from tilecast.model.power import throttle_us
+from tilecast.model.power import outlasts_burst, throttle_us
 from tilecast.model.schedules import schedule
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.timing import time_launch
@@ -23,8 +23,9 @@ def predict(
 ) -> Estimate:
     impl, plans = schedule(workload, gpu, choice)
     launches = _fastest(plans, gpu, warm)
-    throttle = throttle_us(gpu, ((1, timed) for timed in launches))
-    time_us = _total_us(launches) + throttle
+    time_us = _total_us(launches)
+    throttle = throttle_us(gpu, ((1, timed) for timed in launches)) if outlasts_burst(gpu, time_us) else 0.0
+    time_us += throttle
     accuracy = gpu.accuracy.get(main_launch(launches).launch.family, {}).get(workload.kind, UNCHECKED)
     low_us, high_us = time_us * accuracy.low, time_us * accuracy.high
     ideal = ideal_us(workload, gpu)
@@ -45,13 +46,13 @@ def _fastest(plans: Iterable[Plan], gpu: Gpu, warm: bool) -> tuple[TimedLaunch, 
     timed, refusals = [], []
     for plan in plans:
         try:
-            timed.append(tuple(time_launch(launch, gpu, warm) for launch in plan))
+            timed.append(tuple([time_launch(launch, gpu, warm) for launch in plan]))
         except CannotLaunchError as refusal:
             refusals.append(refusal)
     if not timed:
         raise refusals[0]
-    return min(timed, key=_total_us)
+    return min(timed, key=_total_us) if len(timed) > 1 else timed[0]
 
 
 def _total_us(launches: Iterable[TimedLaunch]) -> float:
-    return sum(timed.time_us for timed in launches)
+    return sum([timed.time_us for timed in launches])

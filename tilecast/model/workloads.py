@@ -3,7 +3,7 @@
 Each has useful `flops`, the `min_bytes` that any kernel must move, and the `kind` under which its accuracy is kept.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tilecast.errors import InputError, require_choice, require_sizes
@@ -39,31 +39,30 @@ class Attention:
     kv_dtype: str = "bf16"
     latent: bool = False  # MLA: V is a slice of K's row, so the cache holds K alone
 
+    batch: int = field(init=False, repr=False)
+    kv_len: int = field(init=False, repr=False)  # the longest sequence's
+    kv_bytes: float = field(init=False, repr=False)  # the keys and values that some query sees
+
     def __post_init__(self) -> None:
         if not self.sequences:
             raise InputError("`kv_lens` must hold at least one length")
-        for batch, kv_len in self.sequences:
-            require_sizes(batch=batch, kv_len=kv_len)
-        require_sizes(q_heads=self.q_heads, kv_heads=self.kv_heads, q_len=self.q_len)
+        require_sizes(q_heads=self.q_heads, kv_heads=self.kv_heads)
         require_sizes(head_dim=self.head_dim, v_head_dim=self.v_head_dim)
         require_sizes(0, window=self.window)
         require_choice("phase", self.phase, PHASES)
         if self.q_heads % self.kv_heads:
             raise InputError(f"`q_heads` ({self.q_heads}) must be a multiple of `kv_heads` ({self.kv_heads})")
-        if self.masked and self.q_len > (shortest := min(kv_len for _, kv_len in self.sequences)):
-            raise InputError(
-                f"with a mask, `q_len` ({self.q_len}) cannot exceed `kv_len` ({shortest}), "
-                "which includes the new tokens"
-            )
-
-    @property
-    def batch(self) -> int:
-        return sum(batch for batch, _ in self.sequences)
-
-    @property
-    def kv_len(self) -> int:
-        """The longest sequence's."""
-        return max(kv_len for _, kv_len in self.sequences)
+        sequences = longest = keys = 0
+        for batch, kv_len in self.sequences:
+            require_sizes(batch=batch, kv_len=kv_len, q_len=self.q_len)
+            if self.q_len > kv_len and self.masked:
+                raise InputError(
+                    f"with a mask, `q_len` ({self.q_len}) cannot exceed `kv_len` ({kv_len}), "
+                    "which includes the new tokens"
+                )
+            sequences, longest = sequences + batch, max(longest, kv_len)
+            keys += batch * self.keys_seen(kv_len)
+        vars(self).update(batch=sequences, kv_len=longest, kv_bytes=keys * self.kv_heads * self.key_bytes)
 
     @property
     def group(self) -> int:
@@ -90,12 +89,6 @@ class Attention:
     def key_bytes(self) -> float:
         """One token's K and V in one head."""
         return ELEMENT_BYTES[self.kv_dtype] * (self.head_dim + (0 if self.latent else self.v_head_dim))
-
-    @property
-    def kv_bytes(self) -> float:
-        """The keys and values that some query sees."""
-        keys = sum(batch * self.keys_seen(kv_len) for batch, kv_len in self.sequences)
-        return keys * self.kv_heads * self.key_bytes
 
     @property
     def q_bytes(self) -> float:

@@ -17,6 +17,7 @@ FOLDS = 5
 NOISE = 0.03  # errors beyond this count linearly, so that an outlier cannot steer the fit
 ANCHOR = 0.03  # doubling a constant costs as much as missing one row by this much
 NUDGE = 1e-3
+MOST_DESCENTS, WORTH_ANOTHER_DESCENT = 8, 0.005
 
 
 class Timed(Protocol):
@@ -66,16 +67,20 @@ def fit(cases: Sequence[Case], gpus: Mapping[str, Gpu], constants: Sequence[Cons
     problem = _Problem(cases, gpus, constants)
     fitted = np.array([case.fitted for case in cases])
     everything = np.arange(len(cases))
-    best = problem.solve(everything[fitted], problem.start)
-    held_out = problem.log_errors(best, everything)
+    # Slopes are dear and change slowly, so each descent, and then every fold, reuses one set of them.
+    best, cost = problem.start, np.inf
+    for _ in range(MOST_DESCENTS):
+        slopes, cost_before = problem.slopes(best), cost
+        best, cost = problem.solve(everything[fitted], best, slopes)
+        if cost >= (1 - WORTH_ANOTHER_DESCENT) * cost_before:
+            break
 
-    # Slopes barely change between folds, so each fold reuses them and only evaluates its errors anew.
-    slopes = problem.slopes(best)
+    held_out = problem.log_errors(best, everything)
     keys = {key: index % FOLDS for index, key in enumerate(sorted({case.fold for case in cases}))}
     folds = np.array([keys[case.fold] for case in cases])
     for fold in np.unique(folds[fitted]):
         left_out = everything[fitted & (folds == fold)]
-        values = problem.solve(everything[fitted & (folds != fold)], best, slopes)
+        values, _ = problem.solve(everything[fitted & (folds != fold)], best, slopes)
         held_out[left_out] = problem.log_errors(values, left_out)
 
     values_by_constant = dict(zip(problem.constants, map(float, best), strict=True))
@@ -109,32 +114,30 @@ class _Problem:
         self.low, self.high = np.array([constant.bounds for constant in self.constants]).reshape(-1, 2).T
         self.scale = np.maximum(self.start, 0.05 * (self.high - self.low))
 
-    def solve(self, rows: Rows, start: Floats, slopes: Floats | None = None) -> Floats:
+    def solve(self, rows: Rows, start: Floats, slopes: Floats) -> tuple[Floats, float]:
+        """The best values for these rows, and their cost."""
         if not self.constants or not rows.size:
-            return self.start
+            return self.start, 0.0
 
         def residuals(values: Floats) -> Floats:
             drift = ANCHOR * (values - self.start) / self.scale
             return np.concatenate([self.weights[rows] * self.log_errors(values, rows), drift])
 
-        def jacobian(values: Floats) -> Floats:
-            rows_slopes = (self.slopes(values) if slopes is None else slopes)[rows]
-            return np.vstack([self.weights[rows, None] * rows_slopes, np.diag(ANCHOR / self.scale)])
-
+        jacobian = np.vstack([self.weights[rows, None] * slopes[rows], np.diag(ANCHOR / self.scale)])
         # The solver stalls if it starts on a bound.
-        margin = 0.01 * self.scale
+        margin = 0.002 * self.scale
         solution = least_squares(
             residuals,
             np.clip(start, self.low + margin, self.high - margin),
-            jacobian,
+            lambda _: jacobian.copy(),  # the solver scales it in place
             bounds=(self.low, self.high),
             x_scale=self.scale,
             loss="soft_l1",
             f_scale=NOISE,
             ftol=1e-3,
-            max_nfev=25 if slopes is None else 6,
+            max_nfev=6,
         )
-        return np.asarray(solution.x)
+        return np.asarray(solution.x), float(solution.cost)
 
     def log_errors(self, values: Floats, rows: Rows) -> Floats:
         return self._log_errors(dict(zip(self.constants, map(float, values), strict=True)), rows)

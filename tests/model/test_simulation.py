@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+
+from tilecast import InputError, attention
+from tilecast.model.simulation import simulate_launch
+
+FA2 = {"gpu": "h100", "impl": "fa2", "head_dim": 128}
+PREFILL = {"phase": "prefill", "causal": True}
+
+
+def both_ways(**call):
+    estimate = attention(**call)
+    return estimate.main, simulate_launch(estimate.main.launch, estimate.gpu)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        FA2 | {"batch": 8, "q_heads": 32, "kv_heads": 8, "kv_len": 4096},
+        FA2 | {"batch": 4, "q_heads": 32, "kv_len": 2048, "phase": "prefill"},
+        FA2 | PREFILL | {"batch": 2, "q_heads": 32, "kv_heads": 8, "kv_len": 4096},
+        FA2
+        | PREFILL
+        | {"batch": 64, "q_heads": 8, "kv_heads": 2, "kv_len": 1024},  # heads return too late for L2
+        FA2 | PREFILL | {"q_heads": 16, "kv_len": 8192, "window": 1024},
+        FA2 | PREFILL | {"impl": "cudnn", "batch": 4, "q_heads": 16, "kv_len": 4096},
+    ],
+)
+def test_the_closed_forms_agree_with_the_simulation(call):
+    closed, simulated = both_ways(**call)
+    assert closed.time_us == pytest.approx(simulated.time_us, rel=0.1)
+    assert closed.traffic.hbm_read_bytes == pytest.approx(simulated.traffic.hbm_read_bytes, rel=0.1)
+
+
+def test_no_sm_holds_more_blocks_than_its_occupancy():
+    closed, simulated = both_ways(**FA2, **PREFILL, q_heads=32, kv_len=2048)
+    sm, start_us, end_us, _ = simulated.timeline
+    beside = (sm == sm[:, None]) & (start_us <= start_us[:, None]) & (end_us > start_us[:, None])
+    assert beside.sum(axis=1).max() == closed.occupancy.blocks_per_sm == 2
+    assert np.unique(sm).size == 132
+
+
+def test_mi300x_hit_rate_collapses_when_heads_take_turns():
+    call = {"gpu": "mi300x", "impl": "triton", "head_dim": 128, "block_m": 128, "block_n": 64}
+    call |= {"q_heads": 128, "q_len": 2048, "kv_len": 32768}
+    rates = {
+        order: [way.traffic.l2_hit_rate for way in both_ways(**call, tile_order=order)]
+        for order in ("swizzled", "head-first", "block-first")
+    }
+    # 16 query tiles share a head: on one chiplet 15 of them can hit, and dealt over 8 only one in two.
+    assert min(rates["swizzled"]) > 0.75
+    assert all(0.35 < rate < 0.6 for rate in rates["head-first"])
+    assert max(rates["block-first"]) < 0.15
+
+
+def test_a_call_too_large_to_simulate_is_refused():
+    with pytest.raises(InputError, match="too many"):
+        both_ways(**FA2, **PREFILL, batch=64, q_heads=64, kv_len=2**20)

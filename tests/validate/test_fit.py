@@ -1,0 +1,73 @@
+from functools import partial
+
+import pytest
+
+from tilecast import attention, load_gpu
+from tilecast.validate.accuracy import Scored, ranges, scores
+from tilecast.validate.cases import recorded_cases
+from tilecast.validate.fit import Case, Constant, fit, with_values
+
+H100 = {"h100-sxm": load_gpu("h100")}
+HBM = Constant(("h100-sxm",), "", "hbm_efficiency")
+LATENCY = Constant(("h100-sxm",), "fa2-split", "block_latency_us")
+UNUSED = Constant(("h100-sxm",), "cudnn", "overlap")
+
+
+def decode(gpu, kv_heads, kv_len):
+    return attention(gpu=gpu, impl="fa2", q_heads=32, kv_heads=kv_heads, head_dim=128, kv_len=kv_len)
+
+
+def timed_on(gpu, slowdown=lambda kv_heads: 1):
+    calls = [
+        partial(decode, kv_heads=heads, kv_len=4**power)
+        for heads in (2, 4, 8, 16, 32)
+        for power in range(4, 9)
+    ]
+    return [
+        Case("h100-sxm", call, call(gpu).time_us * slowdown(heads), "decode", str(heads))
+        for call in calls
+        for heads in [call.keywords["kv_heads"]]
+    ]
+
+
+def test_a_fit_recovers_the_constants_and_leaves_alone_those_with_no_data():
+    truth = {HBM: 0.7, LATENCY: 5.0}
+    result = fit(timed_on(with_values(H100, truth)["h100-sxm"]), H100, [HBM, LATENCY, UNUSED])
+    assert result.values == pytest.approx(truth, rel=0.02)
+
+
+def test_a_fit_stays_within_physical_bounds():
+    result = fit(timed_on(load_gpu("h100", {"hbm_bandwidth": "2x"})), H100, [HBM])
+    assert 0.99 < result.values[HBM] <= 1
+
+
+def test_a_held_out_prediction_owes_nothing_to_its_own_fold():
+    cases = timed_on(H100["h100-sxm"], lambda kv_heads: 1.3 if kv_heads == 8 else 1)
+    result = fit(cases, H100, [HBM, LATENCY])
+    for case, held_out_us in zip(cases, result.held_out_us, strict=True):
+        if case.fold == "8":
+            assert held_out_us == pytest.approx(case.measured_us / 1.3, rel=0.002)
+
+
+def test_scores_and_ranges():
+    # Timings run evenly from 0.88 to 1.12 of the prediction, so the middle 80% is 0.904 to 1.096.
+    estimate = decode("h100", 8, 4096)
+    scored = [Scored(Case("h100-sxm", decode, 88 + row, "decode", ""), 100, estimate) for row in range(25)]
+    (accuracy,) = ranges(scored).values()
+    assert (accuracy.evidence, accuracy.low, accuracy.high) == ("measured", 0.904, 1.096)
+    assert scores(scored)[0].error_pct == pytest.approx(4 * sum(abs(100 / us - 1) for us in range(88, 113)))
+
+
+def test_the_shipped_constants_predict_the_recorded_runs():
+    """A guard against a change of mechanism that was not followed by a refit."""
+    scored = []
+    for case in recorded_cases():
+        result = case.predict(load_gpu(case.gpu))
+        scored.append(Scored(case, result.time_us, result))
+    libraries = [
+        line
+        for line in scores(scored)
+        if line.label.startswith(("fa2", "cudnn", "cublas", "decode", "prefill"))
+    ]
+    assert len(libraries) >= 24
+    assert not [line for line in libraries if line.error_pct > 8]
