@@ -27,6 +27,7 @@ COMMANDS = {
     "memory": ("memory", "A whole model"),
     "generate": ("generate", "A whole model"),
     "compare": ("compare", "A whole model"),
+    "roofline": ("roofline", "Plots and reports"),
     "predict": ("predict", "Tables and catalogues"),
     "gpus": ("catalogue", "Tables and catalogues"),
     "models": ("catalogue", "Tables and catalogues"),
@@ -95,7 +96,10 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> NoReturn:
     gc.freeze()  # what is imported by now is never garbage, and scanning it at exit is a tenth of a short run
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+        # Files and pipes get UTF-8 whatever the locale, so that users' text comes through whole.
+        sys.stdout.reconfigure(
+            encoding=sys.stdout.encoding if sys.stdout.isatty() else "utf-8", errors="replace"
+        )
     try:
         sys.exit(run(sys.argv[1:]))
     except BrokenPipeError:

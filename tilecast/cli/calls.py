@@ -1,13 +1,14 @@
 """The commands for one kernel call: attention, gemm and occupancy."""
 
-from functools import partial
+from typing import Annotated
+
+import typer
 
 from tilecast.cli import working
 from tilecast.cli.options import View, sweeps
 from tilecast.cli.respond import Page, respond
 from tilecast.cli.summary import (
     evidence_fact,
-    gpu_label,
     print_facts,
     rate_fact,
     say_verdict,
@@ -17,11 +18,12 @@ from tilecast.cli.summary import (
 from tilecast.cli.terminal import say
 from tilecast.model import explain, what_if
 from tilecast.model.estimate import Estimate, TimedLaunch
+from tilecast.model.explain import gpu_label
 from tilecast.model.occupancy import Occupancy
 from tilecast.model.what_if import Ask
 from tilecast.model.workloads import Attention, Gemm
 from tilecast.readable import counted, duration, listed, size
-from tilecast.tables.kinds import ATTENTION, GEMM, OCCUPANCY
+from tilecast.tables.kinds import ATTENTION, GEMM, OCCUPANCY, SIMULATED
 from tilecast.tables.sweep import Sweep
 
 COLUMNS = (
@@ -32,12 +34,25 @@ LIMITS = {"warps": "warp slots", "regs": "registers", "smem": "shared memory", "
 
 
 @sweeps(ATTENTION.defaults)
-def attention(sweep: Sweep, view: View) -> None:
+def attention(
+    sweep: Sweep,
+    view: View,
+    simulate: Annotated[
+        bool,
+        typer.Option(
+            "--simulate", help="Also run it block by block, through an LRU cache.", rich_help_panel="Output"
+        ),
+    ] = False,
+) -> None:
     """Predict one attention call: decode, prefill or backward.
 
     tilecast attention --batch 1,8,32 --q-heads 32 --kv-heads 8 --head-dim 128 --kv-len 8k
     """
-    respond(Page(ATTENTION, COLUMNS, _show_kernel, working.kernel), sweep, view)
+    if simulate:
+        columns = ("time_us", "simulated_us", "hbm_read_bytes", "simulated_hbm_read_bytes", *COLUMNS[1:6])
+        respond(Page(SIMULATED, columns, _show_simulated, working.kernel), sweep, view)
+    else:
+        respond(Page(ATTENTION, COLUMNS, _show_kernel, working.kernel), sweep, view)
 
 
 @sweeps(GEMM.defaults)
@@ -61,7 +76,7 @@ def occupancy(sweep: Sweep, view: View) -> None:
 
 def _show_kernel(ask: Ask) -> None:
     estimate: Estimate = ask()
-    name, shape = _described(estimate)
+    name, shape = described(estimate)
     opening = f"{name} on {gpu_label(estimate.gpu)} takes {duration(estimate.time_us)}"
     say_verdict(opening, explain.cause(estimate), what_if.remedy(ask, estimate))
     say()
@@ -75,15 +90,19 @@ def _show_kernel(ask: Ask) -> None:
     )
 
 
+def _show_simulated(ask: Ask) -> None:
+    _show_kernel(ask)
+    working.simulation(ask())
+
+
 def _launch_fact(main: TimedLaunch) -> str:
     splits = f" ({main.launch.splits} splits)" if main.launch.splits > 1 else ""
-    return (
-        f"{counted(main.blocks, 'block')}{splits} of {main.launch.threads} threads "
-        f"in {main.waves:,.2f} waves; {main.occupancy.blocks_per_sm} an SM, {main.occupancy.occupancy:.1%} occupancy"
-    )
+    grid = f"{counted(main.blocks, 'block')}{splits} of {main.launch.threads} threads"
+    held = f"{main.occupancy.blocks_per_sm} an SM, {main.occupancy.occupancy:.1%} occupancy"
+    return f"{grid} in {main.waves:,.2f} waves; {held}"
 
 
-def _described(estimate: Estimate) -> tuple[str, str]:
+def described(estimate: Estimate) -> tuple[str, str]:
     """What ran, and its shape."""
     work = estimate.workload
     if isinstance(work, Gemm):
@@ -106,7 +125,6 @@ def _described(estimate: Estimate) -> tuple[str, str]:
 
 
 def _show_occupancy(ask: Ask) -> None:
-    assert isinstance(ask, partial)
     block: Occupancy = ask()
     gpu = ask.keywords["gpu"]
     if block.blocks_per_sm:

@@ -1,16 +1,19 @@
 """Records as a table in human units that fits the terminal."""
 
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any
 
+from rich.cells import cell_len
+
 from tilecast import readable
-from tilecast.cli import terminal
-from tilecast.cli.terminal import Styled
+from tilecast.cli.terminal import GAP, Styled, print_table, say, width
 from tilecast.hw_profiles.figures import DIMENSIONS
 from tilecast.tables.inputs import INPUTS
 from tilecast.tables.records import Record
 
 MAX_CELL_CHARS = 40
+NO_VALUE = "-"
 
 TITLES = {
     "time_us": "time",
@@ -18,6 +21,8 @@ TITLES = {
     "ideal_us": "ideal",
     "measured_time_us": "measured",
     "error_pct": "error",
+    "simulated_us": "simulated",
+    "simulated_hbm_read_bytes": "simulated read",
     "hbm_read_bytes": "HBM read",
     "hbm_write_bytes": "HBM written",
     "l2_bytes": "L2",
@@ -75,8 +80,10 @@ def cell(key: str, record: Record) -> Styled:
 
 def label(record: Record, keys: Sequence[str]) -> str:
     """What tells one record from the others: "h100-sxm, batch 8"."""
-    named = ("gpu", "model", "impl")
-    return ", ".join(cell(key, record) if key in named else f"{key} {cell(key, record)}" for key in keys)
+    named = ("gpu", "model", "impl", "phase", "mode", "engine")
+    return ", ".join(
+        cell(key, record) if key in named and record[key] else f"{key} {cell(key, record)}" for key in keys
+    )
 
 
 def varying(records: Sequence[Record], keys: Sequence[str]) -> list[str]:
@@ -86,40 +93,42 @@ def varying(records: Sequence[Record], keys: Sequence[str]) -> list[str]:
 def print_records(
     records: Sequence[Record], keys: Sequence[str], optional: Sequence[str] = (), remarks: Sequence[str] = ()
 ) -> list[str]:
-    """Print the columns `keys`, with a remark after each row, and return those that fitted.
+    """Print the columns `keys`, with a remark after each row, and return the keys that there was room for.
 
-    Where the table is too wide, it gives up the columns in `optional` from the last.
+    While the table is too wide, it gives up the columns in `optional`, from the last.
     """
     remarks = remarks or [""] * len(records)
     columns = {key: [cell(key, record) for record in records] for key in keys}
-    widths = {
-        key: terminal.column_widths([title(key)], [[c] for c in cells])[0] for key, cells in columns.items()
-    }
-    room = terminal.width() - min(max(map(len, remarks)), 24)
+    widths = {key: max(map(cell_len, [title(key), *cells])) + len(GAP) for key, cells in columns.items()}
+    room = width() + len(GAP) - max(len(GAP + remark) if remark else 0 for remark in remarks)
     for key in reversed(optional):
-        if sum(widths[shown] + len(terminal.GAP) for shown in columns) > room:
+        if sum(widths[shown] for shown in columns) > room:
             columns.pop(key, None)
     rows = [[*cells, remark] for *cells, remark in zip(*columns.values(), remarks, strict=True)]
-    terminal.print_table(
-        [*map(title, columns), ""], [_with_refusal(*pair) for pair in zip(rows, records, strict=True)]
-    )
+    print_table([*map(title, columns), ""], list(map(_with_refusal, rows, records)))
     return list(columns)
 
 
+def print_constants(records: Sequence[Record], keys: Sequence[str]) -> None:
+    """The columns that a table left out because they never change."""
+    if keys:
+        say(
+            f"In every row: {', '.join(f'{title(key)} {cell(key, records[0])}' for key in keys)}.",
+            style="dim",
+        )
+
+
 def _with_refusal(row: list[str], record: Record) -> list[str]:
-    """A row with no answer gives its reason in place of the empty cells."""
-    why = record.get("error") or (record.get("time_us", 0) is None and record.get("reason"))
-    if not why:
+    """A row with no answer gives the reason in place of its empty cells."""
+    unlaunched = record.get("time_us", 0) is None and record.get("reason")
+    if not (why := record.get("error") or unlaunched):
         return row
-    while row and row[-1] in ("", "-"):
-        row.pop()
-    kept = row[: row.index("-")] if "-" in row and not record.get("error") else row
-    return [*kept, Styled(why if record.get("error") else f"cannot launch: {why}", "red")]
+    return [*takewhile(lambda cell: cell not in (NO_VALUE, ""), row), Styled(why, "red")]
 
 
 def _text(key: str, value: Any, record: Record) -> str:
     if value is None:
-        return "-"
+        return NO_VALUE
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, str):

@@ -6,14 +6,15 @@ from typing import Any
 from tilecast.cli.columns import label, print_records
 from tilecast.cli.generate import print_steps, requests_fact
 from tilecast.cli.options import View, sweeps
-from tilecast.cli.respond import borrowings, write_records
-from tilecast.cli.summary import evidence_fact, gpu_label, print_facts
-from tilecast.cli.terminal import Styled, note, progress, say
+from tilecast.cli.respond import borrowings, print_warnings, write_records
+from tilecast.cli.summary import print_facts
+from tilecast.cli.terminal import Styled, progress, say
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
 from tilecast.model import llm
+from tilecast.model.explain import gpu_label
 from tilecast.model.llm import Choice, Comparison
-from tilecast.readable import dollars
+from tilecast.readable import dollars, listed
 from tilecast.tables.answers import choice_records, ranked
 from tilecast.tables.inputs import ANY_GPU, INPUTS
 from tilecast.tables.kinds import defaults_of
@@ -49,6 +50,8 @@ def compare(sweep: Sweep, view: View) -> None:
     questions, gpus = list(sweep.across_gpus()), sweep.gpus
     if len(questions) * len(gpus) > MAX_COMPARISONS:
         raise InputError(f"that is over the limit of {MAX_COMPARISONS:,} searches; shorten a list or `set`")
+    if view.output and len(questions) > 1:
+        raise InputError("-o draws one comparison; give one value of everything but `gpu` and `set`")
     records: list[Record] = []
     shown: list[tuple[Record, Comparison]] = []
     for arguments in progress(questions, len(questions), "comparing"):
@@ -57,12 +60,15 @@ def compare(sweep: Sweep, view: View) -> None:
         shown += [(records[-1], comparison)] if len(questions) <= MAX_VERDICTS else []
     if view.sort or view.top:
         records = ranked(records, view.sort or "rank", view.top, lambda record: record)
+    if view.output:
+        from tilecast import plots
+
+        plots.save(plots.latency_throughput(comparison), view.output)
     if view.format == "table":
         _print(records, shown, [name for name in sweep.varying if name in INPUTS], view)
     else:
         write_records(records, view.format)
-    for warning in dict.fromkeys(comparison.warnings):
-        note(f"warning: {warning}")
+    print_warnings(comparison.warnings)
 
 
 def comparison_of(gpus: Sequence[Gpu], arguments: Mapping[str, Any]) -> Comparison:
@@ -120,4 +126,4 @@ def _reasons(choice: Choice, comparison: Comparison) -> Iterator[str]:
         side = "It wins up to" if choice is comparison.winner else "It would win below"
         yield f"{side} {dollars(choice.break_even_price)} an hour."
     if choice.best.evidence == "extrapolated":
-        yield f"Its figures are {evidence_fact(choice.best.evidence, choice.best.weakest)}."
+        yield f"No timing on it checks {listed(choice.best.weakest)}."

@@ -51,7 +51,7 @@ def _show(ask: Ask) -> None:
         f"{run.deployment.model.name} on {where(run.deployment)} gives the first token in "
         f"{duration(1e3 * run.ttft_ms)} and then one every {duration(1e3 * run.tpot_ms)}"
     )
-    say_verdict(opening, explain.request_cause(run), what_if.step_remedy(ask, run))
+    say_verdict(opening, explain.request_cause(run), what_if.step_remedy(ask, run), run.fits)
     say()
     overhead = f"; {duration(1e3 * run.overhead_ms)} of each step is fixed costs" * bool(run.overhead_ms)
     print_facts(
@@ -91,12 +91,12 @@ def _throughput_fact(run: Generation) -> str:
     return "; ".join(facts)
 
 
-def _speculation_fact(round: Speculation) -> str:
-    break_even = round.break_even_acceptance
+def _speculation_fact(spec: Speculation) -> str:
+    break_even = spec.break_even_acceptance
     pays = "never pays" if break_even is None else f"pays from an acceptance of {percent(break_even)}"
     return (
-        f"{round.speedup:.2f} times the speed of plain decode. Drafting {round.draft_len} with {round.draft} "
-        f"({duration(1e3 * round.draft_ms)}) and verifying them ({duration(1e3 * round.verify_ms)}) yields "
-        f"{round.tokens_per_step:.2f} tokens; a plain step takes {duration(1e3 * round.plain_ms)}. "
-        f"This length {pays}; the best length is {round.best_draft_len}."
+        f"{spec.speedup:.2f} times the speed of plain decode. Drafting {spec.draft_len} with {spec.draft} "
+        f"({duration(1e3 * spec.draft_ms)}) and verifying them ({duration(1e3 * spec.verify_ms)}) yields "
+        f"{spec.tokens_per_step:.2f} tokens; a plain step takes {duration(1e3 * spec.plain_ms)}. "
+        f"This length {pays}; the best length is {spec.best_draft_len}."
     )

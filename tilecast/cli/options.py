@@ -74,11 +74,25 @@ class View:
         Path | None, _output("--output", "-o", metavar="FILE", help="Also draw the answer: PNG, SVG or PDF.")
     ] = None
 
+    plot: Annotated[
+        str | None,
+        _output(
+            metavar="NAME",
+            help="What -o draws: operations, traffic, timeline, or a key such as tokens_per_s.",
+        ),
+    ] = None
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "format", self.format.strip().lower())
         require_choice("format", self.format, FORMATS)
         if self.top is not None:
             require_sizes(top=self.top)
+        if self.output:
+            from tilecast import plots
+
+            plots.check_format(self.output)
+        elif self.plot:
+            raise InputError("`plot` needs a file to draw in; add -o FILE")
 
 
 @contextmanager
@@ -131,6 +145,10 @@ def sweeps(defaults: Mapping[str, Any], gpu: str | None = "h100") -> Callable[[C
             # The context holds flags in the order in which they were typed; a model comes before them all.
             typed = sorted(ctx.params, key=lambda name: name != "model")
             sweep = parse_sweep({name: flags.pop(name) for name in typed if name in swept_names})
+            if absent := [
+                name for name in defaults if defaults[name] is REQUIRED and None in sweep.axes[name]
+            ]:
+                raise InputError(f"`{absent[0]}` has no default, so it cannot be auto")
             if shown:
                 flags["view"] = View(**{name: flags.pop(name) for name in shown})
             command(sweep=sweep, **flags)
@@ -154,14 +172,13 @@ def _parameter(name: str, default: Any) -> inspect.Parameter:
         return _keyword(name, Annotated[str | None, argument], absent)
     if one.is_switch:
         return _keyword(name, Annotated[bool, _option(flag(name), section=one.section, help=one.help)], False)
-    shown = str(default) if default and default is not REQUIRED else False
+    help = f"{one.help} By default {default}." if default and default is not REQUIRED else one.help
     option = _option(
         flag(name),
         section=one.section,
         choices=one.choices,
         metavar=one.metavar,
-        help=one.help,
-        show_default=shown,
+        help=help,
     )
     return _keyword(name, Annotated[list[str] | None, option], absent)
 

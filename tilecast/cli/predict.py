@@ -1,25 +1,27 @@
 """`predict`: every row of a table."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tilecast.cli.columns import cell, print_records, title, varying
+from tilecast.cli.columns import print_constants, print_records, varying
 from tilecast.cli.options import View, sweeps
-from tilecast.cli.respond import batches, borrowings, write_records
+from tilecast.cli.respond import batches, borrowings, print_warnings, write_records
 from tilecast.cli.terminal import note, progress, say
 from tilecast.errors import InputError
-from tilecast.readable import counted
+from tilecast.readable import counted, listed
 from tilecast.tables.answers import ranked
-from tilecast.tables.fill import Filling, key_of
-from tilecast.tables.read import TIMES, open_table
+from tilecast.tables.cells import TIMES
+from tilecast.tables.fill import Filling
+from tilecast.tables.inputs import INPUTS
+from tilecast.tables.read import open_table
 from tilecast.tables.records import Record
 from tilecast.tables.sweep import Sweep
 
-SHOWN = ("bound", "fits", "tokens_per_s", "evidence")
+MICROSECONDS = dict(zip(TIMES, (1, 1e6, 1e3, 1e3), strict=True))
 OCCUPANCY = ("blocks_per_sm", "occupancy", "limiter")
 
 
@@ -42,44 +44,70 @@ def predict(
         records: Iterable[Record] = filling if streams else progress(filling, None)
         if view.sort or view.top:
             records = ranked(records, view.sort or table.kind.best_first, view.top, lambda record: record)
+        if view.output:
+            _draw(records := list(records), view.output)
         if view.format == "table":
             _print_table(filling, records)
         else:
             write_records(records, view.format, filling.keys)
+    print_warnings([*table.misspellings(), *filling.warnings])
     for line in (*borrowings(filling.gpus.values()), *_summary(filling)):
         note(line)
 
 
+def _draw(records: Sequence[Record], path: Path) -> None:
+    from tilecast import plots
+
+    pairs = [
+        (record["gpu"], record.get("impl") or "", us * record[time], us * record[f"measured_{time}"])
+        for record in records
+        if record.get("error_pct") is not None
+        for time, us in [next(pair for pair in MICROSECONDS.items() if record.get(f"measured_{pair[0]}"))]
+    ]
+    if not pairs:
+        raise InputError(f"-o draws predicted against measured, so the table needs {listed(TIMES, 'or')}")
+    gpus, impls, predicted_us, measured_us = zip(*pairs, strict=True)
+    plots.save(plots.predicted_against_measured(predicted_us, measured_us, labels=impls, panels=gpus), path)
+
+
 def _print_table(filling: Filling, records: Iterable[Record]) -> None:
-    """A page at a time, so that memory stays flat. Each page leaves out the columns that it would repeat."""
-    columns = filling.table.columns
-    inputs = list(dict.fromkeys(["gpu", *(c.name for c in columns if c.role in ("gpu", "input"))]))
-    inputs += [name for name in filling.hardware if name != "gpu"]
-    others = [key_of(column) for column in columns if column.role == "other"]
-    times = [key for time in reversed(TIMES) for key in (time, f"measured_{time}") if key in filling.keys]
-    times += ["error_pct"] if "error_pct" in filling.keys else []
-    results = [key for key in (SHOWN if times else OCCUPANCY) if key in filling.table.kind.results]
-    shown = 0
-    for page in batches(records):
-        changing = varying(page, inputs) or inputs
-        same = [key for key in inputs if key not in changing and page[0][key] is not None]
-        rest = [key for key in others if key not in (*times, *results)]
-        optional = [*(results if times else ()), *rest]
-        if shown:
+    """A page at a time, so that memory stays flat."""
+    pages = 0
+    for pages, page in enumerate(batches(records), 1):
+        if pages > 1:
             say()
-        print_records(page, [*changing, *times, *results, *rest], optional)
-        if same:
-            say(
-                f"In every row: {', '.join(f'{title(key)} {cell(key, page[0])}' for key in same)}.",
-                style="dim",
-            )
-        shown += len(page)
-    if not shown:
+        _print_page(filling, page)
+    if not pages:
         say(f"{filling.table.name} has no rows.")
 
 
+def _print_page(filling: Filling, page: Sequence[Record]) -> None:
+    columns, keys = filling.table.columns, filling.keys
+    inputs = [column.key for column in columns if column.role in ("gpu", "input")]
+    inputs = list(dict.fromkeys(["gpu", *inputs, *filling.hardware]))
+    changing = varying(page, inputs) or [key for key in inputs if page[0][key] is not None]
+    main = [key for key in (*reversed(TIMES), "error_pct") if key in keys] or OCCUPANCY
+    results = [key for name in main for key in (name, f"measured_{name}") if key in keys]
+    extra = [
+        key for key in ("bound", "fits", "tokens_per_s", "evidence") if key in filling.table.kind.results
+    ]
+    extra += [
+        column.key for column in columns if column.role == "other" and column.key not in (*results, *extra)
+    ]
+    # What gives way, from the last: the extras, the measurements, and then inputs that are words.
+    words = [
+        key
+        for key in changing
+        if key not in ("gpu", "model") and not (key in INPUTS and INPUTS[key].is_number)
+    ]
+    optional = [*words, *(key for key in results if key not in main), *extra]
+    shown = print_records(page, [*changing, *results, *extra], optional)
+    print_constants(page, [key for key in inputs if key not in changing and page[0][key] is not None])
+    if hidden := [key for key in changing if key not in shown]:
+        say(f"There is no room for {listed(hidden)}; --format csv has every column.", style="dim")
+
+
 def _summary(filling: Filling) -> Iterator[str]:
-    yield from (f"warning: {warning}" for warning in filling.warnings)
     for time, errors in filling.errors.items():
         yield (
             f"{time} on {counted(errors.rows, 'measured row')}: "

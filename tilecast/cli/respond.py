@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain, islice
 from operator import attrgetter
 
@@ -14,14 +13,15 @@ from tilecast.cli.terminal import note, progress, say
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
 from tilecast.model.what_if import Ask
-from tilecast.tables.answers import Answer, answer, flat_keys, ranked
-from tilecast.tables.fill import MAX_WARNINGS
+from tilecast.tables import records
+from tilecast.tables.answers import Answer, Warnings, answer, flat_keys, ranked
 from tilecast.tables.kinds import Kind
 from tilecast.tables.records import Record
 from tilecast.tables.sweep import Sweep
 from tilecast.tables.write import write_csv, write_json
 
 BATCH_ROWS = 1000  # results are written this many at a time, so a small run that fails has written nothing
+MAX_SIDE_BY_SIDE = 4
 MAX_EXPLAINED = 12
 MAX_NOTES = 8
 
@@ -33,41 +33,57 @@ class Page:
     kind: Kind
     columns: Sequence[str]  # of a sweep, in order of importance; the verdict is about the first
     show: Callable[[Ask], None]  # one answer
-    explain: Callable[[Ask], None] | None = None  # its working
-    side_by_side: Callable[[Sequence[str], Sequence[Ask]], None] | None = (
-        None  # a few answers, by their labels
-    )
+    explain: Callable[[Ask], None] | None = None  # its working, where `show` has not given it all
+    side_by_side: Callable[[dict[str, Ask]], None] | None = None  # a few answers, by their labels
+
+    def ask(self, one: Answer) -> Ask | None:
+        """The question again, unless it had no answer."""
+        return None if one.record[self.columns[0]] is None else self.kind.ask(one.point)
 
 
 def respond(page: Page, sweep: Sweep, view: View) -> None:
-    detailed = view.format == "json"
+    warnings = Warnings()
     answers: Iterable[Answer] = (
-        answer(page.kind, point, detailed, view.keep_going) for point in progress(sweep, len(sweep))
+        warnings.noted(answer(page.kind, point, view.format == "json", view.keep_going))
+        for point in progress(sweep, len(sweep))
     )
-    answers = _warning(answers, warnings := {})
+    if view.explain and (count := min(len(sweep), view.top or len(sweep))) > MAX_EXPLAINED:
+        raise InputError(
+            f"`explain` takes up to {MAX_EXPLAINED} answers, not {count:,}; add `top` to pick some"
+        )
     if view.sort or view.top:
         answers = ranked(answers, view.sort or page.kind.best_first, view.top, attrgetter("record"))
+    if view.output:
+        from tilecast.cli import drawing
+
+        answers = list(answers)
+        drawing.draw(page.kind, page.columns[0], answers, sweep.varying, view)
     if view.format == "table":
-        _print(page, list(answers), sweep, view)
+        _print(page, list(answers), sweep.varying, view)
     else:
-        write_records((one.record for one in answers), view.format)
-    for warning in islice(warnings, MAX_WARNINGS):
-        note(f"warning: {warning}")
+        explained = view.explain and view.format == "json" and page.explain
+        write_records((_with_working(page, one) if explained else one.record for one in answers), view.format)
+    print_warnings(warnings)
 
 
-def write_records(records: Iterable[Record], format: str, keys: Sequence[str] = ()) -> None:
+def write_records(rows: Iterable[Record], format: str, keys: Sequence[str] = ()) -> None:
     """As JSON or CSV, on standard output. Without `keys`, the first record gives the columns."""
-    records = chain.from_iterable(batches(records))
+    rows = chain.from_iterable(batches(rows))
     if format == "json":
-        write_json(records, sys.stdout)
+        write_json(rows, sys.stdout)
     else:
-        first = list(islice(records, 1))
-        write_csv(chain(first, records), keys or flat_keys(first[0]), sys.stdout)
+        first = list(islice(rows, 1))
+        write_csv(chain(first, rows), keys or flat_keys(first[0]), sys.stdout)
 
 
-def batches(records: Iterable[Record]) -> Iterator[list[Record]]:
-    remaining = iter(records)
+def batches(rows: Iterable[Record]) -> Iterator[list[Record]]:
+    remaining = iter(rows)
     return iter(lambda: list(islice(remaining, BATCH_ROWS)), [])
+
+
+def print_warnings(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        note(f"warning: {warning}")
 
 
 def borrowings(gpus: Iterable[Gpu]) -> Iterator[str]:
@@ -75,42 +91,37 @@ def borrowings(gpus: Iterable[Gpu]) -> Iterator[str]:
         yield f"{name} has no measurements of its own; its efficiencies are borrowed from {lender}."
 
 
-def _warning(answers: Iterable[Answer], warnings: dict[str, None]) -> Iterator[Answer]:
-    """The answers, whose warnings are gathered as they pass."""
-    for one in answers:
-        warnings |= dict.fromkeys(one.warnings)
-        yield one
+def _with_working(page: Page, one: Answer) -> Record:
+    ask = page.ask(one)
+    return one.record | {"working": ask and records.working(ask, one.point.gpu)}
 
 
-def _print(page: Page, answers: list[Answer], sweep: Sweep, view: View) -> None:
-    records = [one.record for one in answers]
-    asks = [
-        (label(record, sweep.varying), partial(page.kind.call, gpu=point.gpu, **point.arguments))
-        for point, record, *_ in answers[: MAX_EXPLAINED + 1]
-        if record[page.columns[0]] is not None
-    ]
-    if view.explain and len(answers) > MAX_EXPLAINED:
-        raise InputError(f"`explain` shows up to {MAX_EXPLAINED} answers, not {len(answers):,}; add `top`")
-    if sweep.varying:
-        say(overview.verdict(records, sweep.varying, page.columns[0]), style="bold")
-        say()
-        overview.print_sweep(records, sweep.varying, page.columns, in_order=not (view.sort or view.top))
-        if page.side_by_side and asks and len(answers) <= 4:
-            page.side_by_side(*zip(*asks, strict=True))
+def _print(page: Page, answers: list[Answer], swept: list[str], view: View) -> None:
+    few = answers if len(answers) <= MAX_EXPLAINED else []
+    asks = {label(one.record, swept): ask for one in few if (ask := page.ask(one))}
+    if swept:
+        overview.print_sweep(answers, swept, page.columns, in_order=not (view.sort or view.top))
+        if page.side_by_side and 0 < len(asks) <= MAX_SIDE_BY_SIDE and not view.explain:
+            page.side_by_side(asks)
     elif asks:
-        page.show(asks[0][1])
+        page.show(asks[""])
     else:
+        record = answers[0].record
         say(
-            records[0].get("error") or f"This cannot launch on {records[0]['gpu']}: {records[0]['reason']}.",
-            style="bold",
+            record.get("error") or f"This cannot launch on {record['gpu']}: {record['reason']}.", style="bold"
         )
+    _print_assumptions(answers)
+    for name, ask in asks.items() if view.explain else ():
+        if swept:
+            say()
+            say(f" {name} ", style="bold reverse")
+            page.show(ask)
+        if page.explain:
+            page.explain(ask)
+
+
+def _print_assumptions(answers: Sequence[Answer]) -> None:
     notes = dict.fromkeys(note for one in answers for note in one.notes)
     if assumed := [*islice(notes, MAX_NOTES), *borrowings(one.point.gpu for one in answers)]:
         say()
         say(" ".join(assumed), style="dim")
-    for name, ask in asks if view.explain and page.explain else ():
-        if name:
-            say()
-            say(name, style="bold reverse")
-        assert page.explain
-        page.explain(ask)

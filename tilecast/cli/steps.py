@@ -1,6 +1,6 @@
 """The commands for one forward step of a model: decode and prefill."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from tilecast.cli import working
 from tilecast.cli.options import View, sweeps
@@ -15,11 +15,11 @@ from tilecast.cli.summary import (
     time_fact,
     where,
 )
-from tilecast.cli.terminal import Styled, bar, print_table, say
+from tilecast.cli.terminal import Styled, bar, print_table, say, table_width, width
 from tilecast.model import explain, what_if
 from tilecast.model.llm import Step
 from tilecast.model.what_if import Ask
-from tilecast.readable import digits, duration, percent
+from tilecast.readable import digits, duration, listed, percent
 from tilecast.tables.kinds import DECODE, PREFILL, Kind
 from tilecast.tables.sweep import Sweep
 
@@ -80,7 +80,7 @@ def _show(ask: Ask) -> None:
         f"A {step.phase} step of {step.deployment.model.name} on {where(step.deployment)} takes "
         f"{duration(step.time_us)}, {digits(step.tokens_per_s)} tokens/s"
     )
-    say_verdict(opening, explain.step_cause(step), what_if.step_remedy(ask, step))
+    say_verdict(opening, explain.step_cause(step), what_if.step_remedy(ask, step), step.fits)
     say()
     print_operations(step)
     say()
@@ -101,28 +101,35 @@ def _explain(ask: Ask) -> None:
     working.doublings(ask, step.deployment.gpu)
 
 
-def _side_by_side(labels: Sequence[str], asks: Sequence[Ask]) -> None:
-    steps: list[Step] = [ask() for ask in asks]
-    names = _worth_listing(steps)
-    times = [{share.name: share.time_us for share in explain.shares(step, names)} for step in steps]
-    rows = [[name] for name in dict.fromkeys([*names, *(name for column in times for name in column)])]
-    for step, column in zip(steps, times, strict=True):
-        for row in rows:
-            time_us = column.get(row[0])
+def _side_by_side(asks: dict[str, Ask]) -> None:
+    steps: dict[str, Step] = {label: ask() for label, ask in asks.items()}
+    names = _worth_listing(steps.values())
+    rows = {name: [name] for name in (*names, explain.THE_REST)}
+    for step in steps.values():
+        times = {share.name: share.time_us for share in explain.shares(step, names)}
+        for name, row in rows.items():
+            time_us = times.get(name)
             row += (
                 [duration(time_us), Styled(percent(time_us / step.time_us), "dim")] if time_us else ["-", ""]
             )
-    say()
-    print_table(["where the time goes", *(title for label in labels for title in (label, ""))], rows)
-    if doubtful := [
-        (label, step) for label, step in zip(labels, steps, strict=True) if step.evidence == "extrapolated"
-    ]:
+    header = ["where the time goes", *(title for label in steps for title in (label, ""))]
+    filled = [row for row in rows.values() if set(row[1:]) != {"-", ""}]
+    if table_width(header, filled) <= width():
         say()
-    for label, step in doubtful:
-        say(f"{label}: ", evidence_fact(step.evidence, step.weakest), ".")
+        print_table(header, filled)
+    doubts: dict[str, list[str]] = {}
+    for label, step in steps.items():
+        if step.evidence == "extrapolated":
+            doubts.setdefault(listed(step.weakest), []).append(label)
+    if doubts:
+        say()
+        unchecked = "; nor ".join(
+            f"{operations} for {listed(labels)}" for operations, labels in doubts.items()
+        )
+        say(f"No timing checks {unchecked}.", style="dim")
 
 
-def _worth_listing(steps: Sequence[Step]) -> list[str]:
+def _worth_listing(steps: Iterable[Step]) -> list[str]:
     """The operations that matter in any of the steps, the largest first."""
     shares = [(share.time_us / step.time_us, share.name) for step in steps for share in explain.shares(step)]
     return list(dict.fromkeys(name for part, name in sorted(shares, reverse=True) if part >= LEAST_SHARE))

@@ -57,7 +57,7 @@ def note(message: str) -> None:
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], indent: str = "") -> None:
     """Aligned columns: figures to the right, words to the left. The last cell of a short row runs on."""
     lines = [[Styled(title, "dim") for title in header], *rows] if any(header) else list(rows)
-    widths = column_widths(header, rows)
+    widths = _column_widths(header, rows)
     rightward = [
         _holds_figures([row[i] for row in rows if len(row) == len(header)]) for i in range(len(header))
     ]
@@ -76,7 +76,11 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], indent: st
     _Console().print(Segments(segments), crop=False, end="")
 
 
-def column_widths(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[int]:
+def table_width(header: Sequence[str], rows: Sequence[Sequence[str]]) -> int:
+    return sum(_column_widths(header, rows)) + len(GAP) * (len(header) - 1)
+
+
+def _column_widths(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[int]:
     spanning = [row if len(row) == len(header) else row[:-1] for row in (header, *rows)]
     return [max(cell_len(row[i]) for row in spanning if i < len(row)) for i in range(len(header))]
 

@@ -10,6 +10,7 @@ from tilecast.model.llm import Generation, Step
 from tilecast.model.occupancy import Occupancy
 from tilecast.model.what_if import Ask
 from tilecast.readable import duration, listed, percent, size
+from tilecast.tables.records import simulated
 
 INDENT = "  "
 NOTICEABLE = 1.005
@@ -71,6 +72,20 @@ def step_launches(step: Step) -> None:
     ]
     header = ["operation", "calls", "each", "ideal", "blocks", "waves", "HBM", "bound", "evidence"]
     section("One call of each operation", header, rows)
+
+
+def simulation(estimate: Estimate) -> None:
+    rows = [
+        [
+            timed.launch.kernel,
+            *(duration(one.time_us) for one in (timed, run)),
+            *(size(one.traffic.hbm_read_bytes) for one in (timed, run)),
+            *(percent(one.traffic.l2_hit_rate) for one in (timed, run)),
+        ]
+        for timed, run in zip(estimate.launches, simulated(estimate), strict=True)
+    ]
+    header = ["kernel", "time", "simulated", "HBM read", "simulated", "L2 hits", "simulated"]
+    section("Block by block, each launch from a cold cache", header, rows)
 
 
 def limits(occupancy: Occupancy, gpu: Gpu, heading: str = "") -> None:

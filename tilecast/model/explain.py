@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from operator import itemgetter
 from typing import NamedTuple
 
+from tilecast.hw_profiles import Evidence, Gpu
 from tilecast.model.dtypes import peak_flops
 from tilecast.model.estimate import Bound, Busy, Estimate, TimedLaunch, Traffic
 from tilecast.model.llm import Generation, Operation, Step
@@ -18,6 +20,11 @@ RESOURCES: dict[Bound, str] = {
     "latency": "latency",
     "launch": "launch cost",
     "link": "the links between GPUs",
+}
+EVIDENCE: dict[Evidence, str] = {
+    "measured": "checked against tilecast's own timings on this GPU",
+    "published": "checked against other people's timings on this GPU",
+    "extrapolated": "no timing on this GPU checks it",
 }
 OVERHEADS = {  # a step's groups of operations that its ideal leaves out
     "elementwise": "element-wise kernels",
@@ -83,30 +90,14 @@ def gap(estimate: Estimate) -> list[Term]:
 
 def step_cause(step: Step) -> str:
     """What sets a step's time, as a clause."""
-    bound = step.bound
-    held_us = sum(op.time_us for op in step.operations if op.estimate.bound == bound)
-    if bound == "hbm":
-        moved = step.traffic.hbm_bytes
-        cache = sum(
-            op.count * op.estimate.traffic.hbm_bytes for op in step.operations if op.group == "attention"
-        )
-        mostly = (
-            "the KV cache"
-            if 2 * cache > moved
-            else "weights"
-            if step.phase == "decode"
-            else "for its products"
-        )
-        part = (
-            f"mostly {mostly}"
-            if 2 * cache > moved or cache < moved / 20
-            else f"{percent(cache / moved)} of it KV cache"
-        )
-        return f"HBM-bound, moving {size(moved)} ({part})"
-    if bound == "tensor":
+    if step.bound == "hbm":
+        return f"HBM-bound, moving {size(step.traffic.hbm_bytes)} ({_what_moves(step)})"
+    if step.bound == "tensor":
         return f"bound by tensor cores, at {metric(step.flops / step.time_us * 1e6, 'FLOP/s')} a GPU"
-    what = "kernels too small to fill the GPU and fixed costs" if bound in ("launch", "latency") else ""
-    return f"{what or f'operations bound by {RESOURCES[bound]}'} take {percent(held_us / step.time_us)} of the time"
+    bounds = ("launch", "latency") if step.bound in ("launch", "latency") else (step.bound,)
+    held = percent(sum(op.time_us for op in step.operations if op.estimate.bound in bounds) / step.time_us)
+    limit = "launches, latency and fixed costs" if len(bounds) > 1 else RESOURCES[step.bound]
+    return f"bound by {limit} for {held} of the step"
 
 
 def step_gap(step: Step) -> list[Term]:
@@ -114,9 +105,8 @@ def step_gap(step: Step) -> list[Term]:
     terms, overheads = [], []
     for op in step.operations:
         if op.group in OVERHEADS:
-            overheads.append(
-                Term(OVERHEADS[op.group], op.count * (op.estimate.time_us - op.estimate.throttle_us))
-            )
+            unthrottled_us = op.estimate.time_us - op.estimate.throttle_us
+            overheads.append(Term(OVERHEADS[op.group], op.count * unthrottled_us))
         else:
             terms += [Term(name, op.count * us) for name, us in gap(op.estimate) if name != POWER_LIMIT]
     return _summed([*terms, *overheads, Term(POWER_LIMIT, step.throttle_us)])
@@ -146,9 +136,21 @@ def longer_phase(run: Generation) -> Step:
 
 def request_cause(run: Generation) -> str:
     step, share = longer_phase(run), max(run.prefill_share, 1 - run.prefill_share)
-    cause = step_cause(step)
-    link = "and is" if step.bound in ("hbm", "tensor") else "and in it"
-    return f"{step.phase} takes {percent(share)} of the time, {link} {cause}"
+    return f"{step.phase} takes {percent(share)} of the time and is {step_cause(step)}"
+
+
+def gpu_label(gpu: Gpu) -> str:
+    return f"{gpu.name} with {', '.join(gpu.overrides)}" if gpu.overrides else gpu.name
+
+
+def _what_moves(step: Step) -> str:
+    moved = [
+        (op.count * op.estimate.traffic.hbm_bytes / step.traffic.hbm_bytes, op) for op in step.operations
+    ]
+    if step.phase != "decode":
+        return f"the most in {max(moved, key=itemgetter(0))[1].name}"
+    cache = sum(share for share, op in moved if op.group == "attention")
+    return f"{percent(cache)} of it KV cache" if cache >= 0.05 else "nearly all of it weights"
 
 
 def _streaming(estimate: Estimate) -> str:
@@ -176,11 +178,10 @@ def _limiting_resource(estimate: Estimate, launches: list[TimedLaunch], busy: Bu
             Term("tensor cores below their peak", max(0.0, achieved_us - issued_us)),
         ]
     rated_us = 1e6 * Traffic.total(timed.traffic for timed in launches).hbm_bytes / gpu.hbm_bandwidth
+    traffic = "extra HBM traffic" if rated_us > ideal_us else "traffic that caches absorb"
     return [
         ideal,
-        Term(
-            "extra HBM traffic" if rated_us > ideal_us else "traffic that caches absorb", rated_us - ideal_us
-        ),
+        Term(traffic, rated_us - ideal_us),
         Term("HBM below its rated bandwidth", busy.hbm - rated_us),
     ]
 

@@ -1,7 +1,8 @@
 """What would help: the same question, asked again with one thing changed."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from tilecast.errors import InputError
@@ -14,7 +15,7 @@ from tilecast.model.workloads import Attention, Gemm
 from tilecast.readable import counted
 
 # A prediction with its arguments bound, any of which can be given again: functools.partial(attention, ...).
-Ask = Callable[..., Any]
+Ask = partial[Any]
 Changes = Mapping[str, Mapping[str, Any]]  # arguments to change, under the words for that change
 
 WORTHWHILE = 1.15  # a smaller speed-up is within the error of most predictions

@@ -15,6 +15,8 @@ from tilecast.tables.kinds import REQUESTS, REQUIRED, Kind
 from tilecast.tables.records import Record
 from tilecast.tables.sweep import Point
 
+MAX_WARNINGS = 5
+
 Item = TypeVar("Item")
 
 
@@ -27,15 +29,23 @@ class Answer(NamedTuple):
     warnings: Sequence[str] = ()
 
 
+class Warnings(list[str]):
+    """The first few warnings of a run, once each."""
+
+    def noted(self, one: Answer) -> Answer:
+        self.extend(text for text in one.warnings if text not in self and len(self) < MAX_WARNINGS)
+        return one
+
+
 def answer(kind: Kind, point: Point, detailed: bool = False, keep_going: bool = False) -> Answer:
     """The record has the GPU, every input as it was settled, and the results; `detailed` adds nested ones."""
     record = _question(kind, point) | ({"error": None} if keep_going else {})
     try:
-        result = kind.call(gpu=point.gpu, **point.arguments)
+        result = kind.ask(point)()
     except CannotLaunchError as refusal:
         if "reason" not in record:  # a whole model has no tile of the user's to blame
             raise
-        return Answer(point, record | records.cannot_launch(refusal.occupancy))
+        return Answer(point, record | records.read(records.CANNOT_LAUNCH, refusal.occupancy))
     except InputError as error:
         if not keep_going:
             raise

@@ -21,11 +21,14 @@ _GROUPED = {
     for mark in ".,"
 }
 
-# Excel's plain "CSV" is in the Windows code page. Every name and number that is read is ASCII either way.
-codecs.register_error(
-    "tilecast.windows",
-    lambda error: (error.object[error.start : error.end].decode("cp1252", "replace"), error.end),  # type: ignore[attr-defined]
-)
+
+def _as_windows_text(error: UnicodeError) -> tuple[str, int]:
+    """Excel's plain "CSV" is in the Windows code page. Every name and number that is read is ASCII anyway."""
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("tilecast.windows", _as_windows_text)
 
 
 class Header(NamedTuple):

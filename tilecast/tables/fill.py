@@ -6,12 +6,11 @@ from typing import Any
 
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
-from tilecast.tables.answers import answer, gpu_record
-from tilecast.tables.read import TIMES, Column, Row, Table
+from tilecast.tables.answers import Warnings, answer, as_cell, gpu_record
+from tilecast.tables.cells import TIMES, Column
+from tilecast.tables.read import Row, Table
 from tilecast.tables.records import Record
 from tilecast.tables.sweep import Point, Sweep
-
-MAX_WARNINGS = 5
 
 
 @dataclass
@@ -42,20 +41,20 @@ class Filling:
     keep_going: bool = False
     errors: dict[str, Errors] = field(default_factory=dict)  # by the time that was measured
     refused: int = 0
-    warnings: dict[str, None] = field(default_factory=dict)  # the first few, once each
+    warnings: Warnings = field(default_factory=Warnings)
     gpus: dict[str, Gpu] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if "gpu" not in self.hardware and not any(column.name == "gpu" for column in self.table.columns):
             raise InputError(f"{self.table.name} has no gpu column; add one, or give `gpu`")
         self._overrides = {name: values for name, values in self.hardware.items() if name != "gpu"}
-        self._blank = dict.fromkeys(self.keys)
+        self._blank: Record = dict.fromkeys(self.keys)
 
     @property
     def keys(self) -> list[str]:
         """The table's own columns, then those that are added."""
         kind, columns = self.table.kind, self.table.columns
-        keys = [*map(key_of, columns), "gpu"]
+        keys = [*(column.key for column in columns), "gpu"]
         keys += ["set", *self._overrides] if self._overrides else []
         keys += ["impl"] if "impl" in kind.defaults else []
         keys += kind.results
@@ -91,9 +90,8 @@ class Filling:
     def _record(self, row: Row, gpu: Gpu) -> Record:
         self.gpus[gpu.name] = gpu
         kind = row.kind
-        _, answered, _, warnings = answer(kind, Point(gpu, dict(row.arguments)), self.detailed)
-        self.warnings |= dict.fromkeys(warnings if len(self.warnings) < MAX_WARNINGS else ())
-        record = self._blank | self._cells(row)
+        answered = self.warnings.noted(answer(kind, Point(gpu, dict(row.arguments)), self.detailed)).record
+        record: Record = self._blank | self._cells(row)
         record |= {key: value for key, value in gpu_record(gpu).items() if key in record}
         record |= {key: answered[key] for key in kind.results if key not in row.arguments}
         if "impl" in record and "impl" not in row.arguments:
@@ -105,11 +103,7 @@ class Filling:
         return record | {key: value for key, value in details.items() if key not in record}
 
     def _cells(self, row: Row) -> Record:
-        return {key_of(column): _cell(row, column) for column in self.table.columns}
-
-
-def key_of(column: Column) -> str:
-    return f"measured_{column.name}" if column.role == "measured" else column.name
+        return {column.key: _cell(row, column) for column in self.table.columns}
 
 
 def _cell(row: Row, column: Column) -> Any:
@@ -120,6 +114,4 @@ def _cell(row: Row, column: Column) -> Any:
     value = (row.measured if column.role == "measured" else row.arguments).get(column.name)
     if isinstance(value, bool):
         return int(value)
-    if value is None or isinstance(value, tuple | dict):
-        return text.strip() or None if row.error or value else None
-    return value
+    return text.strip() or None if value is None and row.error else as_cell(value)

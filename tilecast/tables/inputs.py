@@ -1,7 +1,7 @@
 """Every input, defined once: a flag and a column both get their parser and their help from here."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,10 +10,11 @@ from tilecast.model.dtypes import ELEMENT_BYTES, parse_dtype
 from tilecast.model.schedules import IMPLS
 from tilecast.model.schedules.choice import ENGINES, SPLIT_POLICIES
 from tilecast.model.workloads import PHASES, Attention
-from tilecast.tables.ranges import items_of, parse_lengths, parse_numbers
+from tilecast.tables.ranges import capped, items_of, parse_lengths, parse_numbers, refuse_grouping
 from tilecast.tables.values import parse_bytes, parse_keyword, parse_number, parse_switch, parse_whole
 
 ANY_GPU = ""
+AUTO = "auto"  # in a list or a cell, leaves the input to its default
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,17 @@ class Input:
         return self.parse is parse_switch
 
     def parse_list(self, text: str) -> list[Any]:
-        """The values that a flag sweeps."""
+        """The values that a flag sweeps. None stands for the default."""
+        if not self.listed:
+            return [self.parse(text)]
         if self.is_number:
-            return parse_numbers(text, self.parse)
-        return [self.parse(item) for item in (items_of(text) if self.listed else [text])]
+            refuse_grouping(text)
+        parse = (
+            partial(parse_numbers, parse=self.parse) if self.is_number else lambda item: [self.parse(item)]
+        )
+        return capped(
+            value for item in items_of(text) for value in ([None] if item.lower() == AUTO else parse(item))
+        )
 
 
 def parse_prices(text: str) -> dict[str, float]:
@@ -79,7 +87,7 @@ def _dtype(name: str, help: str) -> Input:
 
 
 def _section(title: str, *inputs: Input) -> dict[str, Input]:
-    return {one.name: Input(**vars(one) | {"section": title}) for one in inputs}
+    return {one.name: replace(one, section=title) for one in inputs}
 
 
 INPUTS = {

@@ -3,15 +3,17 @@
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, wraps
+from functools import cached_property, partial, wraps
 from typing import Any, Unpack, get_args
 
 from tilecast.errors import require_choice
 from tilecast.hw_profiles import Gpu, load_gpu
 from tilecast.model import calls, llm
+from tilecast.model.what_if import Ask
 from tilecast.tables import records
 from tilecast.tables.inputs import ANY_GPU, INPUTS
 from tilecast.tables.records import Record
+from tilecast.tables.sweep import Point
 
 REQUIRED = inspect.Parameter.empty
 
@@ -49,10 +51,14 @@ class Kind:
     def required(self) -> list[str]:
         return [name for name, default in self.defaults.items() if default is REQUIRED]
 
+    def ask(self, point: Point) -> Ask:
+        return partial(self.call, gpu=point.gpu, **point.arguments)
+
     def settled(self, result: Any) -> Record:
         """The inputs whose default depends on the question, as the model settled them."""
         parts = [getattr(result, part, None) for part in ("workload", "deployment", "speculation")]
         settled = {"model": parts[1].model.name} if parts[1] else {}
+        parts.append(getattr(result, "decode", None))  # a request's impl is its decode step's
         for source in filter(None, (*parts, result)):
             values = ((name, getattr(source, name, None)) for name in self._open)
             settled |= {name: value for name, value in values if isinstance(value, str | int | float)}
@@ -102,5 +108,6 @@ OCCUPANCY = Kind(
 # A table is of the first kind whose marker column it has.
 KINDS = (MLA, ATTENTION, MOE, COLLECTIVE, REQUESTS, STEP, GEMM, OCCUPANCY)
 
+SIMULATED = replace(ATTENTION, results={**records.KERNEL, **records.SIMULATION})
 DECODE, PREFILL = replace(STEP, call=llm.decode), replace(STEP, call=llm.prefill)
 MEMORY = Kind("memory", "model", llm.memory, records.MEMORY, records.memory_detail, "-max_batch")

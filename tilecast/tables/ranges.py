@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
-from itertools import chain, count, islice, takewhile
+from collections.abc import Callable, Iterable, Iterator
+from itertools import count, islice, takewhile
 from typing import TypeVar
 
 from tilecast.errors import InputError
@@ -14,6 +14,7 @@ MAX_SEQUENCES = 2**20
 
 _TIMES = re.compile(r"[x*\N{MULTIPLICATION SIGN}]", re.IGNORECASE)
 Number = TypeVar("Number", int, float)
+Value = TypeVar("Value")
 
 
 def items_of(text: str) -> list[str]:
@@ -24,17 +25,22 @@ def items_of(text: str) -> list[str]:
     return items
 
 
-def parse_numbers(text: str, parse: Callable[[str], Number]) -> list[Number]:
-    """Every value of a list whose items may be ranges, in order."""
+def refuse_grouping(text: str) -> None:
+    """Refuse 4,096, which no one means as the list of 4 and 96."""
     if grouped := re.search(r"\d+,0\d\d\b", text):
         raise InputError(f"commas separate values, so write {grouped[0]} as {grouped[0].replace(',', '')}")
-    values = chain.from_iterable(
-        _range(item, parse) if ".." in item else [parse(item)] for item in items_of(text)
-    )
-    numbers = list(islice(values, MAX_POINTS + 1))
-    if len(numbers) > MAX_POINTS:
-        raise InputError(f"{text[:80]} has over {MAX_POINTS:,} values; add a step, as in 1k..128k:x2")
-    return numbers
+
+
+def parse_numbers(item: str, parse: Callable[[str], Number]) -> list[Number]:
+    """One number, or every value of a range."""
+    return capped(_range(item, parse)) if ".." in item else [parse(item)]
+
+
+def capped(values: Iterable[Value]) -> list[Value]:
+    kept = list(islice(values, MAX_POINTS + 1))
+    if len(kept) > MAX_POINTS:
+        raise InputError(f"that is over the limit of {MAX_POINTS:,} values; add a step, as in 1k..128k:x2")
+    return kept
 
 
 def parse_lengths(text: str) -> tuple[int, ...]:

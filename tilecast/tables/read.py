@@ -1,36 +1,26 @@
 """Read a CSV table into typed rows, one at a time."""
 
 import io
+import re
 import sys
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import chain, islice
+from difflib import get_close_matches
+from itertools import chain, islice, zip_longest
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from tilecast.errors import InputError
-from tilecast.hw_profiles import Gpu, load_gpu
+from tilecast.hw_profiles import Gpu
 from tilecast.tables import dialect
+from tilecast.tables.cells import columns_of, kind_of, value_of
 from tilecast.tables.inputs import INPUTS
-from tilecast.tables.kinds import KINDS, Kind
-from tilecast.tables.sweep import overridden, parse_overrides
-from tilecast.tables.values import parse_number
+from tilecast.tables.kinds import Kind
+from tilecast.tables.sweep import overridden
 
-MAX_COLUMNS = 1000
 HEADER_LINES = 30  # the header is among the first of these
 SAMPLE_ROWS = 200  # these settle the decimal mark
-
-TIMES = ("time_us", "latency_s", "tpot_ms", "ttft_ms")  # the first that a row has gives its error_pct
-_NO_VALUE = {"", "-", "\N{EN DASH}", "\N{EM DASH}", "na", "n/a", "#n/a", "none", "null"}
-_WORDS = {"bound", "evidence", "limiter", "reason", "fits", "weakest", "layout"}
-
-
-class Column(NamedTuple):
-    title: str  # as the file has it
-    name: str
-    role: Literal["gpu", "input", "measured", "other"]
 
 
 @dataclass(frozen=True)
@@ -62,11 +52,11 @@ class Table:
             header = dialect.find_header(start, {"gpu", *INPUTS})
             rows = dialect.split_rows(chain(start[header.skipped_lines :], lines), header)
             _, self._titles = next(rows, (0, []))
-            self.kind = _kind_of(self._titles)
-            self.columns = _columns(self._titles, self.kind)
+            self.kind = kind_of(self._titles)
+            self.columns = columns_of(self._titles, self.kind)
             sample = list(islice(rows, SAMPLE_ROWS))
         self._rows = chain(sample, rows)
-        numeric = [i for i, column in enumerate(self.columns) if _is_number(column)]
+        numeric = [i for i, column in enumerate(self.columns) if column.holds_numbers]
         numbers = (cells[i] for _, cells in sample for i in numeric if i < len(cells))
         self._decimal_mark = dialect.decimal_mark(numbers, header.delimiter)
 
@@ -80,28 +70,33 @@ class Table:
         """The error with its line and column in front."""
         titles = {column.name: column.title for column in self.columns}
         column = next((f", column {titles[name]}" for name in error.inputs if name in titles), "")
-        cause = error.spelled(lambda name: "" if str(error).startswith(f"`{name}`: ") else name)
-        return InputError(f"line {line}{column}: {cause.removeprefix(': ')}")
+        cause = re.sub(r"^`\w+`: ", "", str(error)) if column else str(error)
+        return InputError(f"line {line}{column}: {InputError(cause).spelled(str)}")
+
+    def misspellings(self) -> Iterator[str]:
+        """A warning for each unknown column that is nearly an input which the table lacks."""
+        lacking = set(self.kind.columns) - {column.name for column in self.columns}
+        for column in self.columns:
+            name = dialect.column_name(column.title).removeprefix("num_")
+            if column.role == "other" and (near := get_close_matches(name, lacking, 1, cutoff=0.85)):
+                yield f"the column {column.title} is not read; rename it if it is {near[0]}"
 
     def _row(self, line: int, cells: Sequence[str]) -> Row:
-        texts = {column.name: cell for column, cell in zip(self.columns, cells, strict=False)}
+        width, errors = len(self.columns), []
+        if any(cell.strip() for cell in cells[width:]):
+            errors.append(f"{len(cells)} cells under {width} columns; quote a cell that holds the delimiter")
+        texts = dict(zip_longest((column.name for column in self.columns), cells[:width], fillvalue=""))
         values: dict[str, dict[str, Any]] = {"gpu": {}, "input": {}, "measured": {}}
-        errors = []
-        if any(cell.strip() for cell in cells[len(self.columns) :]):
-            errors.append(
-                f"{len(cells)} cells under {len(self.columns)} columns; quote a cell that has a comma"
-            )
-        for column in self.columns:
-            text = texts.setdefault(column.name, "").strip()
-            if column.role != "other" and text.lower() not in _NO_VALUE:
-                try:
-                    values[column.role][column.name] = _value(column, text, self._decimal_mark)
-                except InputError as error:
-                    errors.append(f"`{column.name}`: {error}")
+        for column in (column for column in self.columns if column.role != "other"):
+            try:
+                if (value := value_of(column, texts[column.name], self._decimal_mark)) is not None:
+                    values[column.role][column.name] = value
+            except InputError as error:
+                errors.append(f"`{column.name}`: {error}")
         errors += [f"`{name}`: give a value" for name in self.kind.required if name not in values["input"]]
         gpu, overrides = values["gpu"].get("gpu"), values["gpu"].get("set", ())
         try:
-            gpu = gpu and overridden(gpu, overrides)
+            gpu = overridden(gpu, overrides) if gpu and overrides else gpu
         except InputError as error:
             errors.append(f"`set`: {error}")
         first_error = InputError(errors[0]) if errors else None
@@ -135,85 +130,3 @@ def read_rows(path: Path) -> list[Row]:
         if row.error:
             raise InputError(f"{table.name}, {table.locate(row.line, row.error)}")
     return rows
-
-
-def _kind_of(titles: Sequence[str]) -> Kind:
-    names = {dialect.column_name(title) for title in titles}
-    kind = next((kind for kind in KINDS if kind.marker in names), None)
-    if kind is None:
-        markers = ", ".join(kind.marker for kind in KINDS)
-        raise InputError(f"no column says what to predict; the header needs one of {markers}")
-    if missing := [name for name in kind.required if name not in names]:
-        raise InputError(
-            f"its {kind.marker} column makes it a table of {kind.name}; add {', '.join(missing)}"
-        )
-    return kind
-
-
-def _columns(titles: Sequence[str], kind: Kind) -> list[Column]:
-    if len(titles) > MAX_COLUMNS:
-        raise InputError(f"the header is over the limit of {MAX_COLUMNS:,} columns")
-    titles = [title.strip() for title in titles]
-    while not titles[-1]:
-        titles.pop()
-    names = set(map(dialect.column_name, titles))
-    columns: dict[str, Column] = {}
-    for position, title in enumerate(titles, 1):
-        column = _column(title or f"column_{position}", kind, names)
-        if column.name in columns and column.role != "other":
-            raise InputError(f"two columns are named {column.name}; remove one")
-        name = f"{column.name}_{position}" if column.name in columns else column.name
-        columns[name] = column._replace(name=name)
-    return list(columns.values())
-
-
-def _column(title: str, kind: Kind, names: Collection[str]) -> Column:
-    name = dialect.column_name(title)
-    if name in ("gpu", "set"):
-        return Column(title, name, "gpu")
-    if name in kind.columns:
-        return Column(title, name, "input")
-    # In predict's own output, measured_time_us is the measurement, and time_us is a prediction to make again.
-    if name in kind.results and f"measured_{name}" in names:
-        return Column(title, f"earlier_{name}", "other")
-    if (result := name.removeprefix("measured_")) in kind.results:
-        return Column(title, result, "measured")
-    return Column(title, title, "other")
-
-
-def _is_number(column: Column) -> bool:
-    if column.role == "input":
-        return INPUTS[column.name].is_number
-    return column.role == "measured" and column.name not in _WORDS
-
-
-@lru_cache(maxsize=4096)
-def _value(column: Column, text: str, decimal_mark: str | None) -> Any:
-    if column.role == "gpu":
-        return load_gpu(text) if column.name == "gpu" else _one_value_each(text)
-    if column.role == "measured":
-        return _measurement(column, text, decimal_mark)
-    one = INPUTS[column.name]
-    if one.is_number:
-        text = dialect.plain_number(text, decimal_mark, whole=one.parse is not parse_number)
-    return one.parse(text)
-
-
-def _measurement(column: Column, text: str, decimal_mark: str | None) -> Any:
-    """A number where the cell is one. Only a time has to be."""
-    try:
-        number = parse_number(dialect.plain_number(text, decimal_mark, whole=False))
-    except InputError:
-        if column.name in TIMES:
-            raise
-        return text
-    if column.name in TIMES and number <= 0:
-        raise InputError(f"a measured time must be positive, not {text}; leave it empty if there is none")
-    return int(number) if number.is_integer() and column.name not in TIMES else number
-
-
-def _one_value_each(text: str) -> tuple[tuple[str, str], ...]:
-    overrides = parse_overrides([text])
-    if any(len(values) > 1 for values in overrides.values()):
-        raise InputError("give each figure one value; a table sweeps by having more rows")
-    return tuple((name, values[0]) for name, values in overrides.items())

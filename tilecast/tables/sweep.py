@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import product
+from itertools import chain, product
 from typing import Any, NamedTuple
 
 from tilecast.errors import InputError, unknown
 from tilecast.hw_profiles import Gpu, load_gpu
 from tilecast.hw_profiles.figures import DIMENSIONS
-from tilecast.tables.ranges import MAX_POINTS, items_of, parse_numbers
+from tilecast.tables.ranges import MAX_POINTS, capped, items_of, parse_numbers
 from tilecast.tables.values import parse_number, parse_whole
 
 Axes = Mapping[str, Sequence[Any]]
@@ -40,7 +40,7 @@ class Sweep:
 
     def __iter__(self) -> Iterator[Point]:
         for values in product(*self.axes.values()):
-            arguments = dict(zip(self.axes, values, strict=True))
+            arguments = _given(self.axes, values)
             changes = tuple((name, arguments.pop(name)) for name in self.axes if name in DIMENSIONS)
             yield Point(overridden(arguments.pop("gpu"), changes), arguments)
 
@@ -57,9 +57,7 @@ class Sweep:
     def across_gpus(self) -> Iterator[dict[str, Any]]:
         """The arguments alone, for a call that takes all of `gpus` at once."""
         names = [name for name in self.axes if name != "gpu" and name not in DIMENSIONS]
-        return (
-            dict(zip(names, values, strict=True)) for values in product(*map(self.axes.__getitem__, names))
-        )
+        return (_given(names, values) for values in product(*(self.axes[name] for name in names)))
 
 
 @lru_cache(maxsize=1024)
@@ -82,10 +80,12 @@ def parse_overrides(texts: Iterable[str]) -> dict[str, list[str]]:
                 raise unknown("GPU figure", key, DIMENSIONS)
             if not values.strip():
                 raise InputError(f"give {name} a value or a factor, as in {name}=2x")
-            for item in items_of(values):
-                overrides.setdefault(name, []).extend(_figure_range(item) if ".." in item else [item])
-                if len(overrides[name]) > MAX_POINTS:
-                    raise InputError(f"{name} has over {MAX_POINTS:,} values")
+            more = (
+                value
+                for item in items_of(values)
+                for value in (_figure_range(item) if ".." in item else [item])
+            )
+            overrides[name] = capped(chain(overrides.get(name, ()), more))
     return overrides
 
 
@@ -99,6 +99,10 @@ def _figure_range(text: str) -> list[str]:
         raise InputError(f"write both ends of {text[:80]} in one unit")
     unit = "".join(units)
     return [f"{value:.12g}{unit}" for value in parse_numbers(unit_of_a_number.sub("", text), parse_number)]
+
+
+def _given(names: Iterable[str], values: Iterable[Any]) -> dict[str, Any]:
+    return {name: value for name, value in zip(names, values, strict=True) if value is not None}
 
 
 def _quoted(name: str) -> str:
