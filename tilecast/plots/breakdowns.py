@@ -1,0 +1,134 @@
+"""What a prediction is made of: a step's time, traffic at each level, and a GPU's memory."""
+
+from collections.abc import Mapping
+from operator import attrgetter
+from typing import TypeVar
+
+from matplotlib.figure import Figure
+
+from tilecast.errors import InputError
+from tilecast.model.estimate import Estimate
+from tilecast.model.explain import THE_REST
+from tilecast.model.llm import Memory, Step
+from tilecast.plots import style
+from tilecast.plots.bar_chart import Bar, bar_chart
+from tilecast.plots.results import GROUPS, LEVELS, level_bytes, totals
+from tilecast.readable import duration, percent, size
+
+LEAST_SHARE = 0.01  # operations with less of the time than this are drawn together
+GROUP_SHADES = {name: style.colour(i) for i, name in enumerate(GROUPS.values())} | {THE_REST: style.GREY}
+MEMORY_SHADES = {
+    "weights": style.colour(0),
+    "KV cache": style.colour(1),
+    "activations and state": style.colour(2),
+    "reserve": style.GREY,
+    "free": style.FAINT,
+}
+
+Result = TypeVar("Result")
+
+
+@style.styled()
+def time_by_operation(
+    steps: Step | Mapping[str, Step], *, title: str = "Time by operation", subtitle: str = ""
+) -> Figure:
+    """A bar for each operation, the longest first. Several steps, by name, get a panel each."""
+    named = _by_name(steps)
+    shares = [
+        (part.time_us / step.time_us, part.name)
+        for step in named.values()
+        for part in totals(step.operations, attrgetter("name"))
+    ]
+    rows = list(dict.fromkeys(name for share, name in sorted(shares, reverse=True) if share >= LEAST_SHARE))
+    parts = {
+        name: totals(step.operations, lambda op: op.name if op.name in rows else THE_REST)
+        for name, step in named.items()
+    }
+    unit, scale = style.unit_for((part.time_us for own in parts.values() for part in own), style.TIME_UNITS)
+    panels = {
+        f"{name}: {duration(step.time_us)}" if name else "": [
+            Bar(
+                part.name,
+                {THE_REST if part.name == THE_REST else GROUPS[part.group]: part.time_us / scale},
+                f"{duration(part.time_us)}, {percent(part.time_us / step.time_us)}",
+            )
+            for part in parts[name]
+        ]
+        for name, step in named.items()
+    }
+    return bar_chart(panels, GROUP_SHADES, f"time ({unit})", title, subtitle, order=[*rows, THE_REST])
+
+
+@style.styled()
+def time_by_kind(
+    steps: Mapping[str, Step], *, title: str = "Time by kind of work", subtitle: str = "", width: float = 7.6
+) -> Figure:
+    """One stacked bar for each step."""
+    unit, scale = style.unit_for((step.time_us for step in _by_name(steps).values()), style.TIME_UNITS)
+    bars = []
+    for name, step in steps.items():
+        times = {part.name: part.time_us / scale for part in totals(step.operations, attrgetter("group"))}
+        bars.append(
+            Bar(name, {GROUPS[group]: times.get(group, 0) for group in GROUPS}, duration(step.time_us))
+        )
+    return bar_chart({"": bars}, GROUP_SHADES, f"time ({unit})", title, subtitle, width)
+
+
+@style.styled()
+def traffic_by_level(
+    results: Estimate | Step | Mapping[str, Estimate | Step],
+    *,
+    title: str = "Traffic by level",
+    subtitle: str = "",
+) -> Figure:
+    """Bytes through HBM, L2 and shared memory, and the share of the time for which each is busy."""
+    named: Mapping[str, Estimate | Step] = _by_name(results)
+    moved = {name: level_bytes(result.traffic) for name, result in named.items()}
+    unit, scale = style.unit_for((n for own in moved.values() for n in own.values()), style.SIZE_UNITS)
+    bars = [
+        Bar(
+            f"{level}, {name}" if name else level,
+            {level: moved[name][level] / scale},
+            f"{size(moved[name][level])}, {percent(getattr(result.busy_us, level.lower()) / result.time_us)} busy",
+        )
+        for level in LEVELS
+        for name, result in named.items()
+    ]
+    shades = {level: style.colour(i) for i, level in enumerate(LEVELS)}
+    return bar_chart({"": bars}, shades, f"traffic ({unit})", title, subtitle)
+
+
+@style.styled()
+def memory_budget(
+    memories: Memory | Mapping[str, Memory],
+    *,
+    title: str = "Memory of the fullest GPU",
+    subtitle: str = "",
+    width: float = 7.6,
+) -> Figure:
+    """What fills each GPU, with what is left or lacking."""
+    bars = []
+    for name, memory in _by_name(memories).items():
+        working_bytes = memory.activation_bytes + memory.state_bytes
+        held = (
+            memory.weight_bytes,
+            memory.kv_bytes,
+            working_bytes,
+            memory.reserve_bytes,
+            max(0, memory.free_bytes),
+        )
+        parts = {part: n / 2**30 for part, n in zip(MEMORY_SHADES, held, strict=True)}
+        text = f"{size(abs(memory.free_bytes))} {'free' if memory.fits else 'too much'}"
+        bars.append(
+            Bar(name or memory.deployment.gpu.name, parts, text, (memory.capacity_bytes / 2**30,) * 2)
+        )
+    capacity = {"capacity": style.key(style.INK, "|", markersize=9)}
+    return bar_chart({"": bars}, MEMORY_SHADES, "memory (GiB)", title, subtitle, width, capacity)
+
+
+def _by_name(results: Result | Mapping[str, Result]) -> Mapping[str, Result]:
+    if not isinstance(results, Mapping):
+        return {"": results}
+    if not results:
+        raise InputError("there is nothing to draw; give at least one result")
+    return results

@@ -1,0 +1,66 @@
+"""What the figures read from predictions: a GPU, bytes by level, and a step's operations added up."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple, TypeVar
+
+from tilecast.hw_profiles import Gpu
+from tilecast.model.estimate import Estimate, Traffic
+from tilecast.model.llm import Step
+from tilecast.model.llm.step import Operation
+
+LEVELS = ("HBM", "L2", "SRAM")
+GROUPS = {
+    "matmul": "matmuls",
+    "attention": "attention",
+    "experts": "experts",
+    "elementwise": "element-wise",
+    "communication": "communication",
+    "engine": "engine",
+}
+
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
+
+
+class Total(NamedTuple):
+    """Some operations of one group, over all their calls."""
+
+    name: str
+    group: str
+    time_us: float
+    flops: float
+    traffic: Traffic
+
+
+def totals(operations: Iterable[Operation], name: Callable[[Operation], str]) -> list[Total]:
+    """The operations that `name` gives one name, added up."""
+    return [
+        Total(
+            shared,
+            ops[0].group,
+            sum(op.time_us for op in ops),
+            sum(op.count * op.estimate.flops for op in ops),
+            Traffic.total(Traffic(*(op.count * n for n in op.estimate.traffic)) for op in ops),
+        )
+        for shared, ops in grouped(operations, name).items()
+    ]
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    """In the order in which each key first appears."""
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def gpu_of(result: Estimate | Step) -> Gpu:
+    return result.gpu if isinstance(result, Estimate) else result.deployment.gpu
+
+
+def level_bytes(traffic: Traffic) -> dict[str, float]:
+    return dict(zip(LEVELS, (traffic.hbm_bytes, traffic.l2_bytes, traffic.sram_bytes), strict=True))
+
+
+def gpu_label(gpu: Gpu) -> str:
+    return f"{gpu.name} with {', '.join(gpu.overrides)}" if gpu.overrides else gpu.name
