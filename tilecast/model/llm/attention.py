@@ -18,6 +18,7 @@ from tilecast.model.llm.operations import Call, Calls, Part, count_tokens, one_p
 from tilecast.model.workloads import Attention, Elementwise, Gemm, Sequences
 
 DELTA_CHUNK = 64  # tokens that the chunked delta rule handles with one set of products
+FP8_INDEXERS = ("hopper", "blackwell")  # where DeepGEMM runs
 SPARSE_TILE_HEADS = 64  # rows of the sparse kernels' tile, which one query's heads fill or leave empty
 
 
@@ -133,8 +134,8 @@ def _index(deployment: Deployment, layer: IndexedAttention, part: Part, rows: in
     seen = max(1, rows - rows * part.q_len // (2 * part.kv_len))  # by the mean query
     heads, dim = ceil_div(layer.index_heads, 2), layer.index_dim
     scores = _workload(deployment, part._replace(kv_len=seen), heads, 1, dim, dim, causal=False)
-    scores = replace(scores, dtype=deployment.product_dtype("fp8"), kv_dtype="fp8")
-    yield Call("indexer scores", "attention", scores, stand_in=True)
+    dtype = "fp8" if deployment.gpu.architecture in FP8_INDEXERS else scores.dtype
+    yield Call("indexer scores", "attention", replace(scores, dtype=dtype, kv_dtype="fp8"), stand_in=True)
     best = one_pass(deployment, "indexer top-k", part.tokens, 2 * seen, 2 * layer.index_topk, reduces=True)
     yield best._replace(stand_in=True)
 

@@ -9,7 +9,7 @@ from tilecast.model.llm.deployment import Deployment
 from tilecast.model.llm.footprint import Memory
 from tilecast.model.llm.requests import Requests
 from tilecast.model.llm.speculation import Speculation
-from tilecast.model.llm.step import Operation, Step, weakest_of
+from tilecast.model.llm.step import Operation, Step, range_of, weakest_of
 
 
 @dataclass(frozen=True)
@@ -83,11 +83,11 @@ class Generation:
     @property
     def low(self) -> float:
         """With `high`, an 80% range, as factors on every time."""
-        return sum(op.time_us * op.estimate.low_us / op.estimate.time_us for op in self._shares)
+        return range_of(self._shares)[0]
 
     @property
     def high(self) -> float:
-        return sum(op.time_us * op.estimate.high_us / op.estimate.time_us for op in self._shares)
+        return range_of(self._shares)[1]
 
     @property
     def evidence(self) -> Evidence:

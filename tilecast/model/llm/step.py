@@ -1,9 +1,11 @@
 """One forward step: each of its calls costed by the one timing core, and then added up."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from operator import attrgetter
 
 from tilecast.hw_profiles import Evidence, Gpu
 from tilecast.model.estimate import WEAKEST_FIRST, Bound, Busy, Estimate, Traffic, Workload
@@ -59,12 +61,12 @@ class Step:
 
     @property
     def low_us(self) -> float:
-        """With `high_us`, an 80% range, as if the operations all erred together."""
-        return sum(op.time_us * op.estimate.low_us / op.estimate.time_us for op in self.operations)
+        """With `high_us`, an 80% range."""
+        return range_of(self.operations)[0]
 
     @property
     def high_us(self) -> float:
-        return sum(op.time_us * op.estimate.high_us / op.estimate.time_us for op in self.operations)
+        return range_of(self.operations)[1]
 
     @property
     def ideal_us(self) -> float:
@@ -139,8 +141,8 @@ def time_step(deployment: Deployment, *parts: Part, in_a_row: float = 1) -> Step
         counts[name, group, work, stand_in] += repeats
     calls = []
     for (name, group, work, stand_in), count in counts.items():
-        just_written = group == "elementwise"
-        estimate = _estimate(work, gpu, id(gpu), choices.get(type(work)), just_written)  # type: ignore[arg-type]
+        choice, just_written = None if stand_in else choices.get(type(work)), group == "elementwise"
+        estimate = _estimate(work, gpu, id(gpu), choice, just_written)  # type: ignore[arg-type]
         calls.append((name, group, count, _unchecked(estimate) if stand_in else estimate))
     free_us = [count * (estimate.time_us - estimate.throttle_us) for *_, count, estimate in calls]
     launches = ((in_a_row * count, timed) for *_, count, estimate in calls for timed in estimate.launches)
@@ -159,6 +161,26 @@ def _estimate(work: Workload, gpu: Gpu, gpu_id: int, choice: KernelChoice | None
 def _unchecked(estimate: Estimate) -> Estimate:
     low_us, high_us = estimate.time_us * UNCHECKED.low, estimate.time_us * UNCHECKED.high
     return replace(estimate, low_us=low_us, high_us=high_us, evidence=UNCHECKED.evidence)
+
+
+def range_of(operations: Sequence[Operation]) -> tuple[float, float]:
+    """An 80% range for the sum of their times.
+
+    Measured operations err each in its own way. The others rest on the same guesses, so their errors add up.
+    """
+
+    def margin_us(end_us: Callable[[Estimate], float]) -> float:
+        measured, others = [], 0.0
+        for op in operations:
+            margin = op.time_us * abs(end_us(op.estimate) / op.estimate.time_us - 1)
+            if op.estimate.evidence == "measured":
+                measured.append(margin)
+            else:
+                others += margin
+        return math.hypot(*measured, others)
+
+    time_us = sum(op.time_us for op in operations)
+    return time_us - margin_us(attrgetter("low_us")), time_us + margin_us(attrgetter("high_us"))
 
 
 def weakest_of(operations: Iterable[Operation]) -> tuple[Evidence, tuple[str, ...]]:
