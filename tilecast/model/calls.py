@@ -42,6 +42,7 @@ def attention(
     stages: int | None = None,
     warps: int | None = None,
     regs: int | None = None,
+    tile_order: str | None = None,
 ) -> Estimate:
     """One attention call. `kv_lens` gives each sequence of an uneven batch its own length."""
     sequences = _sequences(batch, q_len if kv_len is None and kv_lens is None else kv_len, kv_lens)
@@ -62,7 +63,7 @@ def attention(
         parse_dtype(kv_dtype, "kv_dtype") if kv_dtype else dtype,
     )
     choice = KernelChoice(
-        impl, engine, page_size, splits, split_policy, block_m, block_n, stages, warps, regs
+        impl, engine, page_size, splits, split_policy, block_m, block_n, stages, warps, regs, tile_order
     )
     return predict(workload, load_gpu(gpu), choice, is_warm(cache))
 

@@ -8,7 +8,7 @@ from typing import Any
 from tilecast.errors import InputError
 from tilecast.model.dtypes import ELEMENT_BYTES, parse_dtype
 from tilecast.model.schedules import IMPLS
-from tilecast.model.schedules.choice import ENGINES, SPLIT_POLICIES
+from tilecast.model.schedules.choice import ENGINES, SPLIT_POLICIES, TILE_ORDERS
 from tilecast.model.workloads import PHASES, Attention
 from tilecast.tables.ranges import capped, items_of, parse_lengths, parse_numbers, refuse_grouping
 from tilecast.tables.values import parse_bytes, parse_keyword, parse_number, parse_switch, parse_whole
@@ -148,6 +148,7 @@ INPUTS = {
         _whole("block_n", "Keys of a tile."),
         _whole("stages", "K and V tiles kept in shared memory."),
         _whole("warps", "Warps of a block."),
+        _keyword("tile_order", "The order of a triton grid, which decides what L2 keeps: {}.", TILE_ORDERS),
         _whole("threads", "Threads of a block."),
         _whole("regs", "Registers of a thread."),
         _bytes("smem_bytes", "Shared memory of a block: 65536 or 64KiB."),

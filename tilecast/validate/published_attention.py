@@ -39,6 +39,8 @@ def _attention(row: Row, gpu: Gpu) -> Iterator[Case]:
     if source == "aic-vllm" and gpu.architecture == "hopper":
         yield _case(row, gpu, f"{label} (as `predict` reads it)", fitted=False)
         row = _with(row, splits=_with(row, **STAND_IN_HEADS).predict(gpu).main.launch.splits)
+    if source == "servingsim":  # it never flushes L2, and its short decodes beat HBM's peak
+        row = _with(row, cache="warm")
     case = _case(row, gpu, label + (f" ({quirk})" if quirk else ""), fitted=not quirk)
     # A handful of AMD rows set the scale of its decode kernels, but cannot check them.
     too_few = source.startswith(("tracelens", "aiter-pr"))

@@ -88,7 +88,7 @@ def schedule(workload: Workload, gpu: Gpu, choice: KernelChoice) -> tuple[str, I
     if name not in able:
         raise InputError(f"`impl` {name} does not run on {gpu.name}; choose from {', '.join(able)}")
     if choice.engine and isinstance(workload, Attention):
-        return name, engines.whole_call(impls[name].plans, workload, gpu, choice)
+        return name, engines.whole_call(name, impls[name].plans, workload, gpu, choice)
     return name, impls[name].plans(workload, gpu, choice)
 
 

@@ -6,7 +6,9 @@ from tilecast.errors import require_choice, require_sizes
 
 ENGINES = ("vllm", "sglang")
 SPLIT_POLICIES = ("fa2", "fa3", "sequence-aware", "best")
-TILE_OPTIONS = ("block_m", "block_n", "stages", "warps", "regs")
+TILE_ORDERS = ("head-first", "swizzled", "block-first")
+TILE_SIZES = ("block_m", "block_n", "stages", "warps", "regs")
+TILE_OPTIONS = (*TILE_SIZES, "tile_order")
 
 
 @dataclass(frozen=True)
@@ -21,20 +23,23 @@ class KernelChoice:
     stages: int | None = None
     warps: int | None = None
     regs: int | None = None
+    tile_order: str | None = None
     in_step: bool = False  # the engine's call is one of many in a model step's CUDA graph
 
     def __post_init__(self) -> None:
-        for name in ("page_size", "splits", *TILE_OPTIONS):
+        for name in ("page_size", "splits", *TILE_SIZES):
             if (size := getattr(self, name)) is not None:
                 require_sizes(**{name: size})
         if self.split_policy is not None:
             require_choice("split_policy", self.split_policy, SPLIT_POLICIES)
+        if self.tile_order is not None:
+            require_choice("tile_order", self.tile_order, TILE_ORDERS)
         if self.engine is not None:
             object.__setattr__(self, "engine", parse_engine(self.engine))
 
     @property
     def has_tiles(self) -> bool:
-        return bool(self.block_m or self.block_n or self.stages or self.warps or self.regs)
+        return bool(self.block_m or self.block_n or self.stages or self.warps or self.regs or self.tile_order)
 
 
 def parse_engine(text: str) -> str:

@@ -6,16 +6,20 @@ from dataclasses import replace
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
 from tilecast.model.dtypes import output_bytes
-from tilecast.model.launch import Blocks, Launch, Operand, Plan, ceil_div, round_up
+from tilecast.model.launch import Blocks, Launch, Plan, ceil_div, round_up
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.schedules.elementwise import one_pass
 from tilecast.model.workloads import Attention, Elementwise
 
 PAGE_SIZES = {"vllm": 64, "sglang": 1}
+VLLM_WRITE_REGS = 80  # inferred: its timings show 6, 3 and 1 resident blocks of 128, 256 and 512 threads
 VECTOR_BYTES = 16  # a thread's load
 
 # A call that is a CUDA graph of its own waits for the graph's launch. A model step waits only once.
-GRAPH_REPLAY = Launch("graph replay", "graph-replay", 32, 0, 0, (Blocks.alike(1, 0),), (), auxiliary=True)
+GRAPH_REPLAYS = {
+    engine: Launch("graph replay", f"{engine}-replay", 32, 0, 0, (Blocks.alike(1, 0),), (), auxiliary=True)
+    for engine in PAGE_SIZES
+}
 
 
 def backend(work: Attention, gpu: Gpu, engine: str | None) -> str:
@@ -33,37 +37,61 @@ def backend(work: Attention, gpu: Gpu, engine: str | None) -> str:
 
 
 def whole_call(
-    backend_plans: Callable[[Attention, Gpu, KernelChoice], Iterable[Plan]],
+    impl: str,
+    plans: Callable[[Attention, Gpu, KernelChoice], Iterable[Plan]],
     work: Attention,
     gpu: Gpu,
     choice: KernelChoice,
 ) -> Iterator[Plan]:
-    """The backend's plans on a paged cache, each after the launches that the engine puts first."""
+    """The backend's plans on a paged cache, each among the launches that the engine adds."""
     if work.phase == "backward":
         raise InputError("an `engine` runs no backward `phase`; leave `engine` out")
-    first = [] if choice.in_step else [GRAPH_REPLAY]
-    first.append(_cache_write(work, gpu, choice.engine))
-    if work.kv_dtype == "fp8" != work.dtype and gpu.architecture == "hopper" and not work.latent:
-        # Hopper's kernels multiply like with like, so the queries are cast to the cache's type.
-        cast = Elementwise("query cast", work.batch * work.q_len, work.q_bytes, work.q_bytes / 2)
-        first.append(one_pass(cast)._replace(auxiliary=True))
+    engine = str(choice.engine)
+    before, after = [_cache_write(work, gpu, engine)], []
+    if not choice.in_step:
+        before.insert(0, GRAPH_REPLAYS[engine])
+    if (
+        impl == "fa3"
+        and gpu.architecture == "hopper"
+        and work.kv_dtype == "fp8" != work.dtype
+        and not work.latent
+    ):
+        # Its products take two operands of one type, so the queries are cast to the cache's.
+        before.append(_pass("query cast", work.q_bytes, work.q_bytes / 2))
         work = replace(work, dtype="fp8")
-    paged = replace(choice, page_size=choice.page_size or PAGE_SIZES[str(choice.engine)])
-    for plan in backend_plans(work, gpu, paged):
-        yield *first, *plan
+
+    splits = choice.splits
+    if (
+        impl == "fa2"
+    ):  # its variable-length entry splits only once it has made rows of a KV head's query heads
+        if work.q_len == 1 and work.group > 1 and not work.window:
+            # Q and O are transposed, which is a mere view for one sequence or KV head. O then goes to the caller.
+            copy = _pass("head regrouping", work.out_bytes, work.out_bytes)._replace(family="strided-copy")
+            transposes = [copy] * (work.batch > 1 and work.kv_heads > 1)
+            before, after = before + transposes, [*transposes, copy]
+        elif not choice.split_policy:
+            splits = splits or 1
+    for plan in plans(
+        work, gpu, replace(choice, page_size=choice.page_size or PAGE_SIZES[engine], splits=splits)
+    ):
+        yield *before, *plan, *after
 
 
-def _cache_write(work: Attention, gpu: Gpu, engine: str | None) -> Launch:
-    """The new tokens' K and V go to their pages: a block a token in vLLM, a warp a token in SGLang."""
+def _pass(kernel: str, read_bytes: float, write_bytes: float) -> Launch:
+    return one_pass(Elementwise(kernel, 1, read_bytes, write_bytes))._replace(auxiliary=True)
+
+
+def _cache_write(work: Attention, gpu: Gpu, engine: str) -> Launch:
+    """The new tokens' K and V go to their pages. SGLang streams them, but vLLM spends a block on each token."""
     tokens = work.batch * min(work.q_len, work.kv_len)
     values = work.kv_heads * (work.head_dim + (0 if work.latent else work.v_head_dim))
-    operands = (
-        Operand("new K and V", "input", tokens * values * output_bytes(work.dtype)),
-        Operand("cache", "scratch", tokens * work.kv_heads * work.key_bytes),
+    read_bytes, write_bytes = (
+        tokens * values * output_bytes(work.dtype),
+        tokens * work.kv_heads * work.key_bytes,
     )
-    if engine == "vllm":
-        copiers = threads = round_up(min(512, work.kv_heads * work.head_dim), gpu.warp_size)
-    else:
-        copiers, threads, tokens = gpu.warp_size, 4 * gpu.warp_size, ceil_div(tokens, 4)
-    blocks = Blocks.alike(tokens, ceil_div(2 * values, VECTOR_BYTES * copiers))
-    return Launch("KV write", f"{engine}-kv-write", threads, 32, 0, (blocks,), operands, auxiliary=True)
+    launch = _pass("KV write", read_bytes, write_bytes)
+    if engine == "sglang":
+        return launch
+    threads = round_up(min(512, work.kv_heads * work.head_dim), gpu.warp_size)
+    blocks = Blocks.alike(tokens, ceil_div(2 * values, VECTOR_BYTES * threads))
+    return launch._replace(family="vllm-kv-write", threads=threads, regs=VLLM_WRITE_REGS, blocks=(blocks,))

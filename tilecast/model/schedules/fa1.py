@@ -12,7 +12,7 @@ from tilecast.model.schedules.tiled import Tiles
 from tilecast.model.schedules.tiled_backward import backward
 from tilecast.model.workloads import Attention
 
-BLOCK_M = 16
+BLOCK_M, WARPS = 16, 4
 MAX_QUERY_SPLITS = 30
 
 
@@ -25,7 +25,9 @@ def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
         if value:
             raise InputError(f"fa1 has no `{name}`; try `impl` fa2")
     block_n = 256 if dim <= 64 and work.kv_len > 128 else 128
-    tiles = Tiles(BLOCK_M, block_n, 128, 255, 2 * dim * (2 * block_n + 2 * BLOCK_M), BLOCK_M, 2, False, dim)
+    tiles = Tiles(
+        BLOCK_M, block_n, 32 * WARPS, 255, 2 * dim * (2 * block_n + 2 * BLOCK_M), BLOCK_M, 1, False, dim
+    )
     if work.phase == "backward":
         yield backward(work, "fa1", tiles._replace(threads=256))
         return
@@ -48,4 +50,6 @@ def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
             Operand("running O, stored", "output", running_bytes * (passes - 1)),
             Operand("running O, loaded", "input", running_bytes * (passes - 1)),
         ]
-    yield (launch._replace(blocks=(blocks,), operands=tuple(operands)),)
+    # K and V stay in registers, a quarter in each warp. So each warp reads Q, and their shares of O meet in SRAM.
+    step = launch.step._replace(sram_bytes=WARPS * BLOCK_M * dim * (2 + 4 + 4))
+    yield (launch._replace(blocks=(blocks,), operands=tuple(operands), step=step),)

@@ -1,9 +1,10 @@
 """FlashAttention-3: persistent, warp-specialised blocks on Hopper, and a plainer path on Ampere and Ada."""
 
 from collections.abc import Iterator
+from math import gcd
 
 from tilecast.hw_profiles import Gpu
-from tilecast.model.launch import Blocks, Launch, Operand, Plan, Sharing, ceil_div, round_up
+from tilecast.model.launch import Blocks, Launch, Operand, Plan, Sharing, Work, ceil_div, round_up
 from tilecast.model.schedules import fa2, fa3_tiles, split_kv
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.schedules.limits import require_compiled
@@ -14,10 +15,15 @@ from tilecast.model.schedules.tiled_backward import backward
 from tilecast.model.workloads import Attention
 
 SCHEDULER_BATCH = 992  # sequences that the scheduler kernel's one block can weigh
-SWIZZLE_BYTES = 32 * 2**20  # of K and V, in the heads that run side by side
-COMBINE_ROWS = 8
+SWIZZLE_BYTES, VARLEN_SWIZZLE_BYTES = 32 * 2**20, 8 * 2**20  # of K and V, in the heads that take turns
+GATHER_FLOPS_PER_BYTE = 0.5  # without TMA, four instructions find and copy each 16 bytes
+WARP_SEQUENCES = 31  # that a warp looks at together
+COMBINE_VALUES = 8 * 128  # of the output, in one block
 # vLLM captures steps of up to so many tokens in CUDA graphs, whose buffers fix the most splits.
 VLLM_GRAPH_TOKENS, VLLM_GRAPH_SPLITS = 512, 32
+COUNTER_RESET = Launch(
+    "tile counter reset", "fa3-idle", 128, 16, 0, (Blocks.alike(1, 1),), (), auxiliary=True
+)
 
 
 def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
@@ -45,10 +51,30 @@ def _hopper_plans(work: Attention, gpu: Gpu, choice: KernelChoice, dim: int) -> 
     )
     one_warpgroup = choice.engine is not None and dim in (64, 128) and rows <= fa3_tiles.WARPGROUP_ROWS
     tiles = fa3_tiles.hopper(*variant, gathered, one_warpgroup)
-    family = "fa3-decode" if one_warpgroup else "fa3-paged" if gathered else "fa3"
-    return forward_plans(
-        work, gpu, choice, family + ("-fp8" if work.dtype == "fp8" and gathered else ""), tiles
-    )
+    # vLLM ships a build of its own, which takes longer over each tile.
+    family = ("fa3-vllm" if choice.engine == "vllm" else "fa3") + ("-decode" if one_warpgroup else "")
+    for plan in forward_plans(work, gpu, choice, family, tiles):
+        yield tuple(
+            launch if launch.auxiliary else _with_extra_work(launch, work, choice, tiles, gathered)
+            for launch in plan
+        )
+
+
+def _with_extra_work(
+    launch: Launch, work: Attention, choice: KernelChoice, tiles: Tiles, gathered: bool
+) -> Launch:
+    """What a step does beyond the plain kernel's when its keys are gathered from pages, or are in fp8."""
+    tensor_flops, vector_flops, exps, sram_bytes = launch.step
+    if gathered:
+        vector_flops += GATHER_FLOPS_PER_BYTE * tiles.block_n * work.key_bytes
+    if work.dtype == "fp8":  # V is transposed in shared memory
+        v_bytes = tiles.block_n * work.v_head_dim
+        vector_flops, sram_bytes = vector_flops + 2 * v_bytes, sram_bytes + 2 * v_bytes
+        if (
+            choice.engine == "vllm"
+        ):  # each step's product is added to O apart from the tensor cores' short sums
+            vector_flops += 4 * tiles.block_m * work.v_head_dim
+    return launch._replace(step=Work(tensor_flops, vector_flops, exps, sram_bytes))
 
 
 def _ampere_plans(work: Attention, gpu: Gpu, choice: KernelChoice, dim: int) -> Iterator[Plan]:
@@ -59,7 +85,7 @@ def _ampere_plans(work: Attention, gpu: Gpu, choice: KernelChoice, dim: int) -> 
     )
     for most, by_splits in _splittings(work, gpu, choice, split_tiles):
         tiles = split_tiles if most > 1 else whole_tiles
-        family = "fa3-mma-split" if most > 1 and varlen else "fa3-mma"
+        family = "fa3-mma-split" if most > 1 and varlen else "fa2"  # the same tile and instructions
         persistent = most > 1 if varlen else work.causal
         yield _plan(work, choice, family, tiles, True, persistent, most, by_splits)
 
@@ -80,18 +106,33 @@ def packing_pays(work: Attention, block_m: int) -> bool:
     return alone < 0.9 * together
 
 
-def in_swizzled_order(launch: Launch, work: Attention, block_m: int, packed: bool) -> Launch:
-    """Under a mask, as many heads as L2 can hold take turns, longest query tiles first."""
+def in_swizzled_order(
+    launch: Launch, work: Attention, block_m: int, packed: bool, varlen: bool = False
+) -> Launch:
+    """Under a mask, as many heads as L2 can hold take turns, longest query tiles first.
+
+    With `varlen`, sequences run one after another, longest first, so those heads belong to one sequence.
+    """
     pack = work.group if packed else 1
     q_tiles, repeats = ceil_div(work.q_len * pack, block_m), work.group // pack
+    blocks, sharing, longest_first = launch.blocks, Sharing(q_tiles * repeats), True
     if work.masked and q_tiles > 1:
-        fitting = max(1, int(SWIZZLE_BYTES // (work.kv_len * work.key_bytes)))
-        sharing = Sharing(repeats, min(1 << fitting.bit_length() - 1, work.batch * work.kv_heads), q_tiles)
-    else:
-        sharing = Sharing(q_tiles * repeats)
-    queries, keys, *results = launch.operands
-    return launch._replace(
-        operands=(queries, keys._replace(sharing=sharing), *results), longest_first=work.masked
+        fitting = int((VARLEN_SWIZZLE_BYTES if varlen else SWIZZLE_BYTES) // (work.kv_len * work.key_bytes))
+        kv_heads = min(1 << max(1, fitting).bit_length() - 1, work.kv_heads * (1 if varlen else work.batch))
+        sharing, longest_first = Sharing(repeats, kv_heads, q_tiles), kv_heads == work.batch * work.kv_heads
+        together = gcd(kv_heads * repeats * launch.splits, *(run.copies for run in blocks))
+        blocks = tuple(
+            Blocks(length * together, last, first, copies // together, masked)
+            for length, first, last, copies, masked in reversed(blocks)
+        )
+    return split_kv.with_kv_sharing(launch, sharing)._replace(blocks=blocks, longest_first=longest_first)
+
+
+def combine(work: Attention, by_splits: BySplits, varlen: bool) -> Launch:
+    """With `varlen` a block must first look up its sequence and how that was split."""
+    rows_per_block = max(1, COMBINE_VALUES // max(64, work.v_head_dim))
+    return split_kv.uneven_combine(
+        work, by_splits, "fa3-combine" if varlen else "combine", rows_per_block, 256
     )
 
 
@@ -99,12 +140,18 @@ def _is_varlen(work: Attention, choice: KernelChoice) -> bool:
     return choice.engine is not None or len(work.sequences) > 1
 
 
+def _is_captured(work: Attention, choice: KernelChoice) -> bool:
+    return (
+        choice.engine == "vllm" and split_kv.is_decode(work) and work.batch * work.q_len <= VLLM_GRAPH_TOKENS
+    )
+
+
 def _splittings(
     work: Attention, gpu: Gpu, choice: KernelChoice, tiles: Tiles
 ) -> Iterator[tuple[int, BySplits]]:
     """The splits that the launch allows for, and the sequences by the splits that they get."""
     grid = Grid.of(work, gpu, tiles.block_m, tiles.block_n, packed=True)
-    captured = choice.engine == "vllm" and work.batch * work.q_len <= VLLM_GRAPH_TOKENS
+    captured = _is_captured(work, choice)
     if choice.splits or choice.split_policy or not _is_varlen(work, choice):
         # The entry for prefill splits only when asked to.
         own = fa3_rule if work.phase == "decode" or work.q_len < work.kv_len else unsplit
@@ -137,29 +184,37 @@ def _plan(
     by_splits: BySplits,
 ) -> Plan:
     main = split_kv.uneven_forward(work, family, tiles, by_splits, packed)
-    main = in_swizzled_order(main, work, tiles.block_m, packed)
-    plan = [main._replace(persistent=persistent, longest_first=main.longest_first or len(work.sequences) > 1)]
+    if persistent:
+        main = in_swizzled_order(
+            main._replace(persistent=True), work, tiles.block_m, packed, _is_varlen(work, choice)
+        )
+    plan = [main]
     # vLLM runs the scheduler once a step for all layers, before the call.
     if _is_varlen(work, choice) and choice.engine != "vllm":
-        plan.insert(0, _scheduler(work.batch))
+        plan.insert(0, _scheduler(work.batch, walks=persistent))
     if main.splits > 1:
-        plan.append(split_kv.uneven_combine(work, by_splits, "fa3-combine", COMBINE_ROWS, 256))
+        plan.append(combine(work, by_splits, _is_varlen(work, choice)))
     elif most_splits > 1:
-        plan.append(_idle_combine(work))
+        plan.append(_idle_combine(work, walks=_is_captured(work, choice)))
+    elif choice.engine == "vllm":  # with no scheduler before and no combine after, nothing else would do it
+        plan.append(COUNTER_RESET)
     return tuple(plan)
 
 
-def _scheduler(batch: int) -> Launch:
-    """It counts each sequence's tiles and splits, 31 sequences a warp, and sorts them."""
-    warps = ceil_div(batch, 31)
+def _scheduler(batch: int, walks: bool) -> Launch:
+    """It counts each sequence's tiles and splits, and sorts them. Persistent blocks then walk those counts."""
+    groups = ceil_div(batch, WARP_SEQUENCES)
+    warps = min(groups, SCHEDULER_BATCH // WARP_SEQUENCES)
     operands = (Operand("lengths", "input", 8.0 * batch), Operand("tile counts", "scratch", 16.0 * batch))
-    blocks = (Blocks.alike(1, warps),)
-    return Launch(
-        "tile scheduler", "fa3-scheduler", 32 * min(warps, 32), 32, 0, blocks, operands, auxiliary=True
-    )
+    blocks = (Blocks.alike(1, groups if walks else warps),)
+    return Launch("tile scheduler", "fa3-scheduler", 32 * warps, 32, 0, blocks, operands, auxiliary=True)
 
 
-def _idle_combine(work: Attention) -> Launch:
-    """The host cannot know that no sequence split, so each block starts, finds out and leaves."""
-    blocks = (Blocks.alike(work.batch * ceil_div(work.q_len * work.q_heads, COMBINE_ROWS), 0),)
-    return Launch("combine, with nothing to do", "fa3-idle", 256, 128, 0, blocks, (), auxiliary=True)
+def _idle_combine(work: Attention, walks: bool) -> Launch:
+    """The host cannot know that no sequence split, so each block starts, finds out and leaves.
+
+    In a captured graph it first walks the batch to find its sequence.
+    """
+    count = work.batch * ceil_div(work.q_len * work.q_heads * work.v_head_dim, COMBINE_VALUES)
+    blocks = Blocks(count, 1, ceil_div(work.batch, WARP_SEQUENCES)) if walks else Blocks.alike(count, 0)
+    return Launch("combine, with nothing to do", "fa3-idle", 256, 64, 0, (blocks,), (), auxiliary=True)

@@ -15,6 +15,7 @@ from tilecast.model.workloads import Attention
 TILE = 128
 SMEM_BYTES = 224 * 1024  # whatever Q and O leave holds stages of K and V
 EMULATED_EXPS = 0.25
+PACKED_VALUES = 2  # that one of Blackwell's fp32 instructions takes
 CUBIC_FLOPS = 12  # range reduction, three multiply-adds and the exponent's shift
 
 
@@ -32,20 +33,14 @@ def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
         tiles = fa3_tiles.warpgroup_tiles(192 if dim < 128 else TILE, TILE, dim, dim)
     else:
         tiles = fa3_tiles.hopper(dim, work.v_head_dim, False, work.causal, work.window > 0, False, False)
-    for splits in split_counts(
-        work, choice, Grid.of(work, gpu, tiles.block_m, tiles.block_n, True), fa4_rule
-    ):
-        main = fa3.in_swizzled_order(
-            tiled.forward(work, "fa4", tiles, splits, True), work, tiles.block_m, True
-        )
-        main = main._replace(persistent=splits == 1)
+    grid = Grid.of(work, gpu, tiles.block_m, tiles.block_n, packed=True)
+    for splits in split_counts(work, choice, grid, fa4_rule):
+        main = tiled.forward(work, "fa4", tiles, splits, packed=True)._replace(persistent=splits == 1)
+        main = fa3.in_swizzled_order(main, work, tiles.block_m, packed=True)
         if blackwell:
             main = _with_cheaper_softmax(main, work, tiles)
-        yield (
-            (main,)
-            if splits == 1
-            else (main, tiled.combine(work, splits, "fa3-combine", fa3.COMBINE_ROWS, 256))
-        )
+        by_splits = {splits: list(work.sequences)}
+        yield (main,) if splits == 1 else (main, fa3.combine(work, by_splits, varlen=False))
 
 
 def _blackwell_tiles(block_m: int) -> Tiles:
@@ -57,5 +52,5 @@ def _with_cheaper_softmax(launch: Launch, work: Attention, tiles: Tiles) -> Laun
     step = launch.step
     emulated = EMULATED_EXPS * step.exps
     rescale_flops = 2.0 * tiles.block_m * round_up(work.v_head_dim, tiles.dim_granule)
-    vector_flops = step.vector_flops + CUBIC_FLOPS * emulated - rescale_flops
+    vector_flops = (step.vector_flops + CUBIC_FLOPS * emulated - rescale_flops) / PACKED_VALUES
     return launch._replace(step=step._replace(exps=step.exps - emulated, vector_flops=vector_flops))

@@ -36,7 +36,7 @@ def flashmla_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[
     by_splits = split_kv.by_splits(work, lambda kv_len: ceil_div(work.keys_seen(kv_len), part_keys))
     main = split_kv.uneven_forward(work, "flashmla", tiles, by_splits, True)
     main = main._replace(persistent=True, longest_first=True)
-    yield main, split_kv.uneven_combine(work, by_splits, "fa3-combine", fa3.COMBINE_ROWS)
+    yield main, fa3.combine(work, by_splits, varlen=True)
 
 
 def aiter_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:

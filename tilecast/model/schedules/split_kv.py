@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from tilecast.hw_profiles import Gpu
-from tilecast.model.launch import Launch, Plan, ceil_div
+from tilecast.model.launch import Launch, Plan, Sharing, ceil_div
 from tilecast.model.schedules import tiled
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.schedules.splits import Grid, Rule, split_counts
@@ -31,6 +31,12 @@ def plans(
         else:
             main = tiled.forward(work, family, tiles, splits, packed, "split-KV forward")
             yield main, tiled.combine(work, splits, "combine", rows_per_block=1)
+
+
+def with_kv_sharing(launch: Launch, sharing: Sharing) -> Launch:
+    """A forward launch whose blocks come in another order."""
+    queries, keys, *results = launch.operands
+    return launch._replace(operands=(queries, keys._replace(sharing=sharing), *results))
 
 
 def by_splits(work: Attention, splits_of: Callable[[int], int]) -> BySplits:
