@@ -58,5 +58,12 @@ def _power_law(tokens: int, mean_rows: float, exponent: float) -> Callable[[int]
         return (math.pow(span, rise) - math.pow(start, rise)) / rise if rise else math.log(span / start)
 
     total = integral(-exponent)
-    lightest = mean_rows * total / integral(1 - exponent)
-    return lambda rows: integral(-exponent, min(span, max(1.0, (rows + 0.5) / lightest))) / total
+    lightest = mean_rows * total / integral(1 - exponent)  # rows of an expert at x = 1
+
+    def above(rows: int) -> float:
+        start = min(span, max(1.0, (rows + 1) / lightest))
+        # An expert that is due a fraction of a row gets one with that chance.
+        lucky = 0.0 if rows else lightest * (integral(1 - exponent) - integral(1 - exponent, start))
+        return (integral(-exponent, start) + lucky) / total
+
+    return above

@@ -11,6 +11,7 @@ from tilecast.validate.fit import Case
 
 SHORT_US = 30  # below this, a source's way of timing weighs as much as the kernel
 SHORT_WEIGHT = 0.5
+IN_MODEL_WEIGHT = 10.0  # TraceLens has few rows, but MI300X's only ones with cold weights
 AIC_WEIGHT_COPIES = 6  # aiconfigurator cycles through these and never flushes L2
 HOST_TIMED_FLOOR_US = 300  # llmcompass times from the host, which adds about 30 us
 
@@ -43,7 +44,8 @@ def _gemm(row: Row, gpu: Gpu) -> Iterator[Case]:
         if time_us < SHORT_US and AIC_WEIGHT_COPIES * n * k * ELEMENT_BYTES[dtype] < gpu.l2_capacity:
             row = replace(row, arguments={**row.arguments, "cache": "warm"})
     label = f"GEMM {dtype}, {source}" + (f" ({quirk})" if quirk else "")
-    yield _by_length(_case(row, gpu, label, fold=f"{n} x {k}", fitted=not quirk))
+    case = _case(row, gpu, label, fold=f"{n} x {k}", fitted=not quirk)
+    yield replace(case, weight=IN_MODEL_WEIGHT) if source.startswith("tracelens") else _by_length(case)
 
 
 def _experts(row: Row, gpu: Gpu) -> Iterator[Case]:

@@ -57,7 +57,7 @@ IMPLS: dict[type, dict[str, Impl]] = {
     },
     Gemm: {"cublas": Impl(gemm.plans, NVIDIA), "hipblaslt": Impl(gemm.plans, AMD)},
     Elementwise: {"elementwise": Impl(elementwise.plans)},
-    Experts: {"aiter": Impl(experts.plans, ("cdna3",)), "triton": Impl(experts.plans)},
+    Experts: {"aiter": Impl(experts.tuned_plans, ("cdna3",)), "triton": Impl(experts.triton_plans)},
     FixedCost: {"engine": Impl(fixed_cost.plans)},
     Collective: {
         "nccl": Impl(collective.nccl_plans, NVIDIA),

@@ -1,4 +1,4 @@
-"""Exchanges between GPUs: NCCL's and RCCL's rings, and the engines' own all-reduce."""
+"""Exchanges between GPUs: NCCL's and RCCL's algorithms, and the engines' own all-reduce."""
 
 from collections.abc import Iterator
 
@@ -7,28 +7,46 @@ from tilecast.model.launch import Blocks, Launch, Operand, Plan
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.workloads import Collective
 
+KIB = 1024
 CHANNELS = 24  # blocks, each with a ring of its own
-DIRECT_MAX_BYTES = 8 << 20
+FLAGGED_SEND_BYTES = 16 * KIB  # the most that NCCL sends to a peer with its low-latency protocol
+DIRECT_BYTES = 8192 * KIB  # from here on, vLLM leaves an all-reduce to NCCL
+REDUCING_SWITCHES = ("hopper", "blackwell")  # NVLink SHARP
 
 
 def nccl_plans(work: Collective, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
-    """NCCL keeps the faster of two protocols: one flags each word as it goes, the other fences whole chunks."""
-    hops = 1 if work.op in ("alltoall", "send") else work.passes * (work.gpus - 1)
-    yield (_exchange(work, "ring, low latency", "nccl-ll", work.sent_bytes, hops),)
-    yield (_exchange(work, "ring", "nccl", work.sent_bytes, hops),)
+    """NCCL runs whichever algorithm it expects to be fastest.
+
+    Its low-latency protocol sends a flag with every word: no fences, but a fraction of the bandwidth.
+    """
+    if work.op in ("alltoall", "send"):
+        peers = work.gpus - 1 if work.op == "alltoall" else 1
+        if work.sent_bytes <= peers * FLAGGED_SEND_BYTES:
+            yield _exchange(work, "low-latency sends", "nccl-ll", work.sent_bytes, 2)
+        else:
+            yield _exchange(work, "sends", "nccl-send", work.sent_bytes, peers)
+        return
+    hops = work.passes * (work.gpus - 1)
+    yield _exchange(work, "low-latency ring", "nccl-ll", work.sent_bytes, hops)
+    yield _exchange(work, "ring", "nccl", work.sent_bytes, hops)
+    switched = gpu.link_topology == "switch" and gpu.link_bandwidth and 2 < work.gpus <= gpu.link_gpus
+    if work.op == "allreduce" and switched and gpu.architecture in REDUCING_SWITCHES:
+        # Each GPU sends its buffer to be summed, and then its share of the sum.
+        yield _exchange(work, "in the switch", "nccl-nvls", work.bytes * (1 + 1 / work.gpus), 0)
 
 
 def vllm_plans(work: Collective, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
-    """vLLM reduces a small buffer by reading its peers' memory, and leaves the rest to NCCL."""
-    if work.op != "allreduce" or work.bytes >= DIRECT_MAX_BYTES or work.gpus > max(2, gpu.link_gpus):
+    """vLLM sums a small buffer by reading its peers' memory: all of it, or one share and then the others'."""
+    linked = work.gpus == 2 or (gpu.link_bandwidth and work.gpus <= gpu.link_gpus)
+    if work.op != "allreduce" or work.bytes >= DIRECT_BYTES or not linked:
         yield from nccl_plans(work, gpu, choice)
-    elif work.gpus == 2 or work.bytes < (512 << 10 if work.gpus <= 4 else 256 << 10):
-        yield (_exchange(work, "one-shot", "direct-allreduce", (work.gpus - 1) * work.bytes, 1),)
+    elif work.gpus == 2 or work.bytes < (512 if work.gpus <= 4 else 256) * KIB:
+        yield _exchange(work, "one-shot", "direct-allreduce", (work.gpus - 1) * work.bytes, 0)
     else:
-        yield (_exchange(work, "two-shot", "direct-allreduce", work.sent_bytes, 2),)
+        yield _exchange(work, "two-shot", "direct-allreduce", work.sent_bytes, 1)
 
 
-def _exchange(work: Collective, algorithm: str, family: str, sent_bytes: float, hops: int) -> Launch:
+def _exchange(work: Collective, algorithm: str, family: str, sent_bytes: float, hops: int) -> Plan:
     operands = (Operand("buffer", "input", work.bytes), Operand("result", "output", work.bytes))
-    launch = Launch(f"{work.op} ({algorithm})", family, 512, 96, 0, (Blocks.alike(CHANNELS, 1),), operands)
-    return launch._replace(link_bytes=sent_bytes, link_hops=hops, link_gpus=work.gpus)
+    launch = Launch(f"{work.op}, {algorithm}", family, 512, 96, 0, (Blocks.alike(CHANNELS, 1),), operands)
+    return (launch._replace(link_bytes=sent_bytes, link_hops=hops, link_gpus=work.gpus),)

@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from typing import Literal
 
 from tilecast.hw_profiles import Gpu
-from tilecast.model.launch import Blocks, Launch, Operand, Plan, Work
+from tilecast.model.launch import Blocks, Launch, Operand, Plan, Work, ceil_div
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.workloads import Elementwise
 
@@ -17,14 +16,19 @@ def plans(work: Elementwise, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
     yield (one_pass(work),)
 
 
-def one_pass(
-    work: Elementwise,
-    family: str = "elementwise",
-    reads: Literal["input", "fresh"] = "input",
-    writes: Literal["output", "scratch"] = "output",
-) -> Launch:
-    """A row that is summed belongs to one block. Anything else is cut into equal pieces."""
-    count = work.rows if work.reduces else max(1, math.ceil(work.read_bytes / BLOCK_BYTES))
-    operands = (Operand("input", reads, work.read_bytes), Operand("result", writes, work.write_bytes))
-    step = Work(vector_flops=work.flops / count, exps=work.exps / count)
-    return Launch(work.name, family, THREADS, 32, 0, (Blocks.alike(count, 1),), operands, step)
+def one_pass(work: Elementwise, family: str = "elementwise") -> Launch:
+    return _launch(work, family, Operand("input", "input", work.read_bytes), auxiliary=False)
+
+
+def helper_pass(work: Elementwise, family: str = "elementwise") -> Launch:
+    """A pass within a larger call, over what the launch before it has just written."""
+    return _launch(work, family, Operand("input", "fresh", work.read_bytes), auxiliary=True)
+
+
+def _launch(work: Elementwise, family: str, source: Operand, auxiliary: bool) -> Launch:
+    """A row that is summed belongs to one block, which walks it and then writes it. Others are cut evenly."""
+    pieces = max(1, math.ceil(work.read_bytes / BLOCK_BYTES))
+    count, steps = (work.rows, ceil_div(pieces, work.rows) + 1) if work.reduces else (pieces, 1)
+    blocks, operands = (Blocks.alike(count, steps),), (source, Operand("result", "output", work.write_bytes))
+    step = Work(vector_flops=work.flops / (count * steps), exps=work.exps / (count * steps))
+    return Launch(work.name, family, THREADS, 32, 0, blocks, operands, step, stages=1, auxiliary=auxiliary)

@@ -1,42 +1,55 @@
-"""The fused expert layer: sort the tokens, two grouped GEMMs with the activation between, and a weighted sum."""
+"""The fused expert layer: sort the tokens, two grouped GEMMs with the activation between, and a sum."""
 
 import math
 from collections.abc import Iterator
 
 from tilecast.hw_profiles import Gpu
-from tilecast.model.dtypes import output_bytes
-from tilecast.model.launch import Launch, Plan
+from tilecast.model.dtypes import ELEMENT_BYTES, output_bytes
+from tilecast.model.launch import Plan, ceil_div
 from tilecast.model.schedules.choice import KernelChoice
-from tilecast.model.schedules.elementwise import one_pass
+from tilecast.model.schedules.elementwise import helper_pass
 from tilecast.model.schedules.gemm import Grouped, product
-from tilecast.model.schedules.gemm_tiles import LIBRARIES, Tile, power_of_two
+from tilecast.model.schedules.gemm_tiles import LIBRARIES, Library, Tile, choose_tile
 from tilecast.model.workloads import Elementwise, Experts
 
+FEWEST_LAYERS = 32  # of the models that engines ship tuned tiles for
 
-def plans(work: Experts, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
-    touched, rows = work.touched, work.rows
-    block_m = min(128, max(16, power_of_two(math.ceil(1.5 * rows / touched))))
-    tile = Tile(block_m, 64 if block_m == 16 else 128 if block_m < 128 else 256)
-    row_tiles = work.row_tiles(block_m)
-    threads = 256 if block_m == 128 else 128
-    library = LIBRARIES[gpu.architecture]._replace(
-        threads=threads, regs=128 if block_m < 128 else 224, max_stages=4, warpgroups=False
-    )
 
-    def grouped(kernel: str, n: int, k: int) -> Launch:
-        shape = Grouped(touched, rows, row_tiles, n, k, work.dtype, work.weight_dtype)
-        return product(kernel, "experts", shape, tile, library, gpu)
+def triton_plans(work: Experts, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
+    """SGLang's and vLLM's kernel. Its tiles are tuned for layers that get deployed, and small for the rest."""
+    layer_bytes = work.experts / work.ep * 3 * work.hidden * work.inter * ELEMENT_BYTES[work.weight_dtype]
+    if FEWEST_LAYERS * layer_bytes <= gpu.hbm_capacity:
+        yield from tuned_plans(work, gpu, choice)
+    elif work.tokens <= work.experts:
+        yield _layer(work, gpu, "experts", Tile(16, 32))
+    else:
+        yield _layer(work, gpu, "experts-untuned", Tile(64, 64))
 
-    def helper(name: str, read: float, written: float, family: str = "elementwise") -> Launch:
-        size = output_bytes(work.dtype)
-        return one_pass(
-            Elementwise(name, work.tokens, size * read, size * written), family, "fresh"
-        )._replace(auxiliary=True)
 
-    yield (
-        helper("route and sort", work.tokens * work.experts, 4 * rows, "experts-sort"),
-        grouped("gate and up", 2 * work.inter, work.hidden),
-        helper("activation", 2 * rows * work.inter, rows * work.inter),
-        grouped("down", work.hidden, work.inter),
-        helper("weighted sum", rows * work.hidden, min(work.tokens, rows) * work.hidden),
+def tuned_plans(work: Experts, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
+    """Both GEMMs use one tile, since the sort pads each expert's rows to its height."""
+    touched = work.touched
+    shape = round(touched), math.ceil(work.rows / touched), 2 * work.inter, ceil_div(work.hidden, 64)
+    yield _layer(work, gpu, "experts", choose_tile(_library(gpu), gpu.sms, *shape))
+
+
+def _library(gpu: Gpu) -> Library:
+    """Tiles in powers of two, with no clusters and no split."""
+    rate = LIBRARIES[gpu.architecture].tensor_flops_per_clock
+    return Library((64, 128), 0, 128 * 256, rate, least_split_steps=0)
+
+
+def _layer(work: Experts, gpu: Gpu, family: str, tile: Tile) -> Plan:
+    tokens, hidden, inter, rows = work.tokens, work.hidden, work.inter, work.rows
+    counts, formats = (work.touched, rows, work.row_tiles(tile.block_m)), (work.dtype, work.weight_dtype)
+    library, size = _library(gpu), output_bytes(work.dtype)
+    sort = Elementwise("route and sort", tokens, size * tokens * work.experts, 8 * rows)
+    activation = Elementwise("activation", tokens, size * rows * 2 * inter, size * rows * inter)
+    total = Elementwise("weighted sum", tokens, size * rows * hidden, size * min(tokens, rows) * hidden)
+    return (
+        helper_pass(sort, "experts-sort"),
+        product("gate and up", family, Grouped(*counts, 2 * inter, hidden, *formats), tile, library, gpu),
+        helper_pass(activation),
+        product("down", family, Grouped(*counts, hidden, inter, *formats), tile, library, gpu),
+        helper_pass(total),
     )

@@ -8,11 +8,12 @@ from tilecast.hw_profiles import Gpu
 from tilecast.model.dtypes import ELEMENT_BYTES, has_tensor_cores, output_bytes
 from tilecast.model.launch import Blocks, Launch, Operand, Plan, Sharing, Work, ceil_div
 from tilecast.model.schedules.choice import KernelChoice
-from tilecast.model.schedules.elementwise import one_pass
+from tilecast.model.schedules.elementwise import helper_pass
 from tilecast.model.schedules.gemm_tiles import LIBRARIES, STEP_BYTES, Library, Tile, choose_tile
 from tilecast.model.workloads import Elementwise, Gemm
 
 WIDEN_FLOPS = 4  # to unpack and scale one quantised weight: two instructions, rated at two FLOPs each
+OPERAND_REGS = 88  # a thread's fragments and addresses, beside its accumulators
 STAGING_BYTES = 16 * 1024  # of shared memory, through which a persistent block stores its results
 
 
@@ -46,44 +47,54 @@ def library_gemm(work: Gemm, gpu: Gpu, kernel: str = "GEMM") -> Plan:
         return (main,)
     partial_bytes = main.operands[-1].bytes
     total = Elementwise("split-K sum", rows, partial_bytes, work.out_bytes, flops=partial_bytes / 4)
-    return main, one_pass(total, "gemm-sum", reads="fresh")._replace(auxiliary=True)
+    return main, helper_pass(total, "gemm-sum")
 
 
 def product(kernel: str, family: str, shape: Grouped, tile: Tile, library: Library, gpu: Gpu) -> Launch:
+    """The launch that multiplies `shape` in tiles. Quantised weights are widened on their way to the tensor cores."""
     block_m, block_n, splits = tile
     dtype = math_dtype(shape.dtype, shape.weight_dtype, gpu)
-    widened = ELEMENT_BYTES[shape.weight_dtype] < ELEMENT_BYTES[dtype]
-    slice_bytes = block_m * ELEMENT_BYTES[shape.dtype] + block_n * ELEMENT_BYTES[shape.weight_dtype]
-    room = gpu.smem_per_block - (STAGING_BYTES if library.warpgroups else 0)
+    weight_bytes, area = ELEMENT_BYTES[shape.weight_dtype], block_m * block_n
+    widened = weight_bytes < ELEMENT_BYTES[dtype]
+
+    slice_bytes = block_m * ELEMENT_BYTES[shape.dtype] + block_n * weight_bytes
+    staging_bytes = STAGING_BYTES if library.warpgroups else 0
+    room = gpu.smem_per_block - staging_bytes
     block_k = _depth(dtype) * (2 if widened else 1)
-    while block_k > 16 and 2 * block_k * slice_bytes > room:
+    while block_k > 16 and (2 * block_k * slice_bytes > room or block_k >= 2 * shape.k):
         block_k //= 2
     stage_bytes = math.ceil(block_k * slice_bytes)
     stages = max(1, min(library.max_stages, room // stage_bytes))
 
-    area = block_m * block_n
     step = Work(
         tensor_flops=2.0 * area * block_k,
         vector_flops=WIDEN_FLOPS * block_n * block_k * widened + 2.0 * area * _promotes(dtype, gpu),
         sram_bytes=_sram_reads(tile, library) * block_k * ELEMENT_BYTES[dtype],
     )
-    edge = Work(vector_flops=4.0 * area, sram_bytes=2 * area * (4 if splits > 1 else output_bytes(dtype)))
+    edge = Work(sram_bytes=2 * area * (4 if splits > 1 else output_bytes(dtype)))
     count = max(1, round(shape.row_tiles * ceil_div(shape.n, block_n))) * splits
     return Launch(
         kernel,
         family,
-        library.threads,
-        library.regs,
-        stages * stage_bytes + gpu.smem_per_block - room,
+        *_threads_and_regs(area, library, gpu),
+        stages * stage_bytes + staging_bytes,
         (Blocks.alike(count, ceil_div(shape.k, block_k * splits)),),
-        _operands(shape, tile, _cluster_size(count, library, gpu.sms), gpu.sms),
+        _operands(shape, tile, _cluster_size(count, library, gpu.sms), gpu),
         step,
         edge,
         dtype,
         splits,
         stages,
+        run_bytes=stages * block_k * weight_bytes,
         persistent=library.warpgroups,
     )
+
+
+def _threads_and_regs(area: int, library: Library, gpu: Gpu) -> tuple[int, int]:
+    if library.warpgroups:  # one warpgroup loads and two multiply
+        return 384, 168
+    threads = gpu.warp_size * 4 if area <= 128 * gpu.warp_size * 4 else 256
+    return threads, area // threads + OPERAND_REGS
 
 
 def math_dtype(dtype: str, weight_dtype: str, gpu: Gpu) -> str:
@@ -116,7 +127,7 @@ def _cluster_size(blocks: int, library: Library, sms: int) -> int:
     return 1 if not library.warpgroups else 8 if 11 * blocks <= 10 * sms else 2
 
 
-def _operands(shape: Grouped, tile: Tile, cluster: int, sms: int) -> tuple[Operand, ...]:
+def _operands(shape: Grouped, tile: Tile, cluster: int, gpu: Gpu) -> tuple[Operand, ...]:
     m_tiles, n_tiles = max(1.0, shape.row_tiles / shape.groups), ceil_div(shape.n, tile.block_n)
     if tile.block_n > tile.block_m:  # the wider operand gains more from being shared
         cluster_m = min(m_tiles, cluster, 4)
@@ -124,8 +135,8 @@ def _operands(shape: Grouped, tile: Tile, cluster: int, sms: int) -> tuple[Opera
     else:
         cluster_n = min(n_tiles, cluster, 4)
         cluster_m = min(m_tiles, cluster // cluster_n, 4)
-    # Tiles run in bands, so that those in flight form a square and share the most.
-    band = min(m_tiles, math.isqrt(sms))
+    # Tiles run in bands, so that those in flight on one L2 form a square and share the most.
+    band = min(m_tiles, math.sqrt(gpu.sms / gpu.l2_partitions if gpu.arch.vendor == "amd" else gpu.sms))
     input_bytes = shape.rows * shape.k * ELEMENT_BYTES[shape.dtype]
     weight_bytes = shape.groups * shape.n * shape.k * ELEMENT_BYTES[shape.weight_dtype]
     results = shape.rows * shape.n

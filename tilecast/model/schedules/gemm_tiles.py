@@ -1,10 +1,9 @@
 """How a GEMM library picks its tile and its split of K.
 
-The vendors' heuristics are closed. This one picks from the same menus, by a rough count of clocks. Like theirs,
-it is tuned for an architecture and reads only a GPU's SM count, so a faster memory never changes the kernel.
+The vendors' heuristics are closed. This one picks from the same menus, by a rough count of clocks. Like
+theirs it is tuned for an architecture and reads only the SM count, so faster memory never changes the kernel.
 """
 
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -13,12 +12,13 @@ from tilecast.model.launch import ceil_div, round_up
 STEP_BYTES = 128  # of each row of a tile: one swizzled line of shared memory
 LONGEST_SIDE = 256
 
-# The heuristic's own rules of thumb, in SM clocks.
+# The heuristic's rules of thumb, in SM clocks. They were set to match cuBLAS's choices on Hopper.
 LEAST_STEP = 170  # a step's barriers, however small its tile
-ROW_FETCH = 2.0  # to bring one row of a step from L2
-ROW_STREAM = 10.0  # the same from HBM, when every SM does so
-REDUCTION = 4000  # the second launch that a split needs
-LEAST_SPLIT_STEPS = 20
+ROW_FETCH = 3.0  # to bring one row of a step from L2; clusters halve it
+ROW_STREAM = 8.0  # the same from HBM, when every SM does so
+SPLITTING = 2000  # the second launch
+EACH_SPLIT = 600
+UNHIDDEN = 0.3  # the share of the less busy resource's time that is counted as well
 
 
 class Library(NamedTuple):
@@ -28,22 +28,19 @@ class Library(NamedTuple):
     granule: int  # the other is a multiple of this, or with 0 a power of two
     accumulators: int  # the largest tile that fits in registers
     tensor_flops_per_clock: int  # of the SM that the heuristic was tuned on
-    threads: int
-    regs: int
-    max_stages: int
-    warpgroups: bool = (
-        False  # persistent blocks in clusters, whose tensor cores read shared memory themselves
-    )
+    max_stages: int = 4
+    least_split_steps: int = 6  # 0 if it never splits K
+    warpgroups: bool = False  # persistent blocks in clusters, whose tensor cores read shared memory
 
 
 LIBRARIES = {
-    "ampere": Library((64, 128, 256), 0, 128 * 256, 2048, 256, 216, 6),
-    "ada": Library((64, 128, 256), 0, 128 * 256, 1024, 256, 216, 6),
-    "hopper": Library((64, 128, 192, 256), 8, 160 * 256, 4096, 384, 168, 16, warpgroups=True),
-    "blackwell": Library((64, 128, 256), 8, 256 * 256, 8192, 256, 168, 16, warpgroups=True),
-    "cdna2": Library((32, 64, 128, 256), 0, 128 * 256, 1024, 256, 256, 4),
-    "cdna3": Library((32, 64, 128, 256), 16, 256 * 256, 2048, 256, 512, 4),
-    "rdna3": Library((32, 64, 128), 0, 128 * 128, 1024, 256, 192, 4),
+    "ampere": Library((64, 128, 256), 0, 128 * 256, 2048),
+    "ada": Library((64, 128, 256), 0, 128 * 256, 1024),
+    "hopper": Library((64, 128, 192, 256), 8, 160 * 256, 4096, 16, 20, warpgroups=True),
+    "blackwell": Library((64, 128, 256), 8, 256 * 256, 8192, 16, 20, warpgroups=True),
+    "cdna2": Library((32, 64, 128, 256), 0, 128 * 256, 1024),
+    "cdna3": Library((32, 64, 128, 256), 16, 256 * 256, 2048),
+    "rdna3": Library((32, 64, 128), 0, 128 * 128, 1024),
 }
 
 
@@ -57,31 +54,40 @@ class Tile(NamedTuple):
 def choose_tile(library: Library, sms: int, batch: int, m: int, n: int, steps: int) -> Tile:
     """The tile for `batch` results of m x n, each of which takes `steps` along K."""
     streaming = batch * (m + n) * steps * ROW_STREAM / sms
-    clocks_per_result = STEP_BYTES / library.tensor_flops_per_clock
+    partials = batch * m * n * 8 / STEP_BYTES * ROW_STREAM / sms  # in fp32, written and read
+    row_fetch = ROW_FETCH / 2 if library.warpgroups else ROW_FETCH
+    most_splits = library.least_split_steps and steps // library.least_split_steps
     candidates = []
     for block_m, block_n in _shapes(library, sms, batch, m, n):
         tiles = batch * ceil_div(m, block_m) * ceil_div(n, block_n)
-        fetch = ROW_FETCH * (block_m + block_n)
-        step = max(block_m * block_n * clocks_per_result, fetch, LEAST_STEP) + 0.2 * fetch
-        whole = ceil_div(tiles, sms) * steps * step
-        candidates.append((max(whole, streaming) + 0.1 * whole, block_m, block_n, 1))
-        if (splits := min(sms // tiles, steps // LEAST_SPLIT_STEPS)) > 1:
-            part = whole / splits
-            candidates.append((max(part, streaming) + 0.1 * part + REDUCTION, block_m, block_n, splits))
+        fetch = row_fetch * (block_m + block_n)
+        tensor = block_m * block_n * STEP_BYTES / library.tensor_flops_per_clock
+        step = max(tensor, fetch, LEAST_STEP) + UNHIDDEN * fetch
+        for splits in _split_counts(library, sms, tiles, most_splits):
+            work = ceil_div(tiles * splits, sms) * steps / splits * step
+            extra = SPLITTING + splits * (EACH_SPLIT + partials) if splits > 1 else 0
+            candidates.append((max(work, streaming) + UNHIDDEN * work + extra, block_m, block_n, splits))
     return Tile(*min(candidates)[1:])
 
 
-def _shapes(library: Library, sms: int, batch: int, m: int, n: int) -> Iterator[tuple[int, int]]:
-    """For each side and either way round, the shortest tile that needs no more waves than the longest."""
-    granule = library.granule
+def _shapes(library: Library, sms: int, batch: int, m: int, n: int) -> set[tuple[int, int]]:
+    """For each side and either way round, the longest tile, and the shortest that needs no more waves."""
+    granule, shapes = library.granule, set()
     for side in library.sides:
         longest = min(LONGEST_SIDE, library.accumulators // side // (granule or 1) * (granule or 1))
         for across, along, upright in ((n, m, True), (m, n, False)):
-            panels = batch * ceil_div(across, side)
-            slots = round_up(panels * ceil_div(along, longest), sms)
-            length = ceil_div(along, slots // panels)
-            length = round_up(length, granule) if granule else max(16, power_of_two(length))
-            yield (length, side) if upright else (side, length)
+            panels, fewest = batch * ceil_div(across, side), ceil_div(along, longest)
+            for count in {fewest, round_up(panels * fewest, sms) // panels}:
+                length = ceil_div(along, count)
+                length = round_up(length, granule) if granule else max(16, power_of_two(length))
+                shapes.add((length, side) if upright else (side, length))
+    return shapes
+
+
+def _split_counts(library: Library, sms: int, tiles: int, most: int) -> set[int]:
+    """No split, and those that just fill a few waves. A fine menu of tiles fills later waves without."""
+    waves = (1,) if library.granule else (1, 2, 3, 5)
+    return {1} | {min(count * sms // tiles, most) or 1 for count in waves}
 
 
 def power_of_two(size: int) -> int:

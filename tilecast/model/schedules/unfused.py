@@ -63,6 +63,11 @@ def _softmax(kernel: str, rows: int, keys: int, read_bytes: float, write_bytes: 
     scores = block_rows * padded / steps
     step = Work(vector_flops=SOFTMAX_FLOPS * scores, exps=scores)
     edge = Work(sram_bytes=SHUFFLE_BYTES * warp_rows)
-    operands = (Operand("scores", "input", read_bytes), Operand("probabilities", "output", write_bytes))
+    # A warp asks for two 32-byte sectors at a time, and gets three in every row that starts inside one.
+    visits = 1.25 if keys % 16 else 1.0
+    operands = (
+        Operand("scores", "input", read_bytes, visits),
+        Operand("result", "output", write_bytes, visits),
+    )
     blocks = Blocks.alike(ceil_div(rows, block_rows), steps)
     return Launch(kernel, "unfused-softmax", threads, regs, 0, (blocks,), operands, step, edge)
