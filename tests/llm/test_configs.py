@@ -69,6 +69,10 @@ def test_parameters_and_a_tied_head():
     assert read(tie_word_embeddings=True).parameters == TINY_PARAMETERS - 1000 * 64
 
 
+def test_sizes_may_be_written_as_text_or_as_floats():
+    assert read(hidden_size="64", vocab_size=1000.0) == read()
+
+
 def test_without_kv_heads_every_head_has_its_own():
     config = TINY | {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
     del config["num_key_value_heads"]

@@ -7,6 +7,7 @@ from tilecast.hw_profiles import Gpu
 from tilecast.model.llm.description import Model
 from tilecast.model.llm.generation import Generation
 from tilecast.model.llm.search import MAX_BATCH, Targets
+from tilecast.readable import digits, duration, listed, size
 
 BOUND_WORDS = {
     "hbm": "memory bandwidth",
@@ -88,12 +89,12 @@ class Comparison:
         best, name = first.best, first.gpu.name
         if not first.meets_targets:
             return (
-                f"No set-up meets the targets. The nearest is {name}, {best.deployment.layout} at batch "
-                f"{best.batch}, which misses {first.limit}."
+                f"No set-up {'meets the targets' if best.fits else 'fits'}. The nearest is {name}, "
+                f"{best.deployment.layout} at batch {best.batch}, which misses {first.limit}."
             )
-        figure = f"{best.tokens_per_s_per_gpu:,.0f} tokens/s a GPU"
+        figure = f"{digits(best.tokens_per_s_per_gpu)} tokens/s a GPU"
         if self.by_cost:
-            figure = f"${best.cost_per_mtok:,.2f} a million output tokens"
+            figure = f"${digits(best.cost_per_mtok or 0)} a million output tokens"
         lead = f"{figure}, with {best.deployment.layout} at batch {best.batch}."
         if not others:
             return f"{name} is best at {lead}"
@@ -108,7 +109,7 @@ class Comparison:
     def warnings(self) -> tuple[str, ...]:
         unpriced = [choice.gpu.name for choice in self.choices if choice.best.price is None]
         if 0 < len(unpriced) < len(self.choices):
-            partly = f"ranked by throughput a GPU, since {' and '.join(unpriced)} came with no price"
+            partly = f"ranked by throughput a GPU, since {listed(unpriced)} came with no price"
             return (*self.choices[0].best.warnings, partly)
         return self.choices[0].best.warnings
 
@@ -131,7 +132,7 @@ def rank(model: Model, choices: Sequence[Choice], targets: Targets) -> Compariso
     by_cost = _all_priced(choices)
     passing = sorted((c for c in choices if c.meets_targets), key=lambda c: -_merit(c.best, by_cost))
     missing = [choice for choice in choices if not choice.meets_targets]
-    missing.sort(key=lambda choice: (not choice.best.fits, targets.excess(choice.best)))
+    missing.sort(key=lambda choice: (max(0, -choice.best.memory.free_bytes), targets.excess(choice.best)))
     if by_cost and len(passing) > 1:
         # The winner's rival is the runner-up, and everyone else's is the winner.
         rivals = [passing[1].best] + [passing[0].best] * (len(passing) - 1)
@@ -173,8 +174,8 @@ def _limit(best: Generation, runs: Sequence[Generation], targets: Targets) -> st
 def _missed(run: Generation, targets: Targets, with_figure: bool = True) -> str:
     ttft_is_worse = targets._replace(max_tpot_ms=None).excess(run) == targets.excess(run)
     name, time_ms = ("time to first token", run.ttft_ms) if ttft_is_worse else ("time a token", run.tpot_ms)
-    return f"the target for {name}" + (f", with {time_ms:,.1f} ms" if with_figure else "")
+    return f"the target for {name}" + (f", with {duration(1000 * time_ms)}" if with_figure else "")
 
 
 def _short(run: Generation) -> str:
-    return f"the memory of each GPU, by {-run.memory.free_bytes / 2**30:,.1f} GiB"
+    return f"the memory that it needs, by {size(-run.memory.free_bytes)} a GPU"

@@ -1,5 +1,6 @@
 """Checked access to a Hugging Face config's keys, under whichever spelling its architecture uses."""
 
+import re
 import tomllib
 from collections.abc import Mapping
 from functools import cache
@@ -89,6 +90,8 @@ class Keys:
 
 
 def _whole(key: str, value: Any, least: int) -> int:
+    if isinstance(value, str) and re.fullmatch(r"\d{1,10}", value.strip()):
+        value = int(value)
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     if not (is_number and least <= value <= MAX_DIMENSION and value == int(value)):
         raise InputError(f"{key} must be a whole number from {least} to {MAX_DIMENSION:,}, not {value!r:.40}")

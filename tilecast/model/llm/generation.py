@@ -25,7 +25,7 @@ class Generation:
     wait_ms: float  # of ttft_ms, the wait for room in a step, where `chunk_size` holds prompts back
     prefill: Step  # a typical step of each phase
     decode: Step
-    prefill_share: float  # of the time, that of the steps that prefill
+    prefill_share: float  # of a request's time, what its own prompt and others' add to decoding
     speculation: Speculation | None
     memory: Memory = field(repr=False)
     price: float | None = None  # dollars a GPU-hour

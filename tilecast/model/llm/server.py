@@ -12,7 +12,7 @@ from tilecast.model.llm.description import Model
 from tilecast.model.llm.footprint import Memory
 from tilecast.model.llm.generation import Generation
 from tilecast.model.llm.operations import Part
-from tilecast.model.llm.requests import Requests, require_tokens
+from tilecast.model.llm.requests import MAX_TOKENS, Requests, require_tokens
 from tilecast.model.llm.speculation import Speculation
 from tilecast.model.llm.step import Step, time_step
 
@@ -31,12 +31,22 @@ class Decoding(NamedTuple):
 
 
 class Prefilling(NamedTuple):
-    """A group of prompts from start to end, in `steps` steps."""
+    """A group of prompts from start to end, in one step or one a chunk."""
 
-    steps: int
     total_us: float
     last_us: float  # the slowest step, which attends to the most
     typical: Step
+
+
+class Life(NamedTuple):
+    """One request from start to end."""
+
+    prefill: Step  # a typical one
+    decoding: Decoding
+    first_us: float  # from the start of its prefill to its first token
+    later_us: float  # from there to its last
+    wait_us: float = 0.0  # before its prefill
+    stall_us: float = 0.0  # the longest step that it shares with others' prompts
 
 
 class Server:
@@ -54,69 +64,64 @@ class Server:
         return Memory(self.deployment, batch, context, draft)
 
     def run(self, batch: int) -> Generation:
-        """A pipeline keeps one micro-batch in each stage, so a request meets only those of its own."""
-        tokens = batch * (self.requests.context + (self.requests.draft_len or 0))
+        requests = self.requests
+        tokens = batch * (requests.context + (requests.draft_len or 0))
         require_tokens(tokens, "`batch` times the sum of `input_len` and `output_len`")
-        micro_batch = ceil_div(batch, self.deployment.pp)
-        return (self._static if self.requests.mode == "static" else self._serving)(batch, micro_batch)
+        life = self._static(batch) if requests.mode == "static" else self._serving(batch)
+        decoding, later_tokens = life.decoding, requests.output_len - 1
+        tpot_us = life.later_us / later_tokens if later_tokens else decoding.step_us
+        decode_share = decoding.steps * decoding.step_us / (life.first_us + life.later_us)
+        return Generation(
+            deployment=self.deployment,
+            requests=requests,
+            batch=batch,
+            ttft_ms=(life.wait_us + life.first_us) / 1000,
+            tpot_ms=tpot_us / 1000,
+            max_gap_ms=max(life.stall_us or self._last_step_us(decoding), tpot_us) / 1000,
+            wait_ms=life.wait_us / 1000,
+            prefill=life.prefill,
+            decode=decoding.typical,
+            prefill_share=max(0.0, 1 - decode_share),
+            speculation=decoding.speculation,
+            memory=self.memory(batch),
+        )
 
-    def _static(self, batch: int, micro_batch: int) -> Generation:
+    def _static(self, batch: int) -> Life:
         """The prompts are prefilled together, or as many at a time as a step holds. Then all decode."""
-        pp, together = self.deployment.pp, min(micro_batch, self._prompts_a_step)
+        pp, micro_batch = self.deployment.pp, self._micro_batch(batch)
+        together = min(micro_batch, self._prompts_a_step)
         rounds, rest = divmod(micro_batch, together)
         prefilling = self._prefilling(together, rounds)
-        prefill_us = rounds * prefilling.total_us + (self._prefilling(rest, rounds).total_us if rest else 0)
-        prefill_us *= (min(batch, pp) + pp - 1) / pp  # the last micro-batch waits for the first stage
+        first_us = rounds * prefilling.total_us + (self._prefilling(rest, rounds).total_us if rest else 0)
+        first_us *= (min(batch, pp) + pp - 1) / pp  # the last micro-batch waits for the first stage
         decoding = self._decoding(micro_batch)
-        slowest_us = decoding.step_us * self._growth(decoding)
-        decode_us = decoding.steps * decoding.step_us
-        return self._answer(batch, prefill_us, decode_us, slowest_us, prefill_us, prefilling, decoding)
+        return Life(prefilling.typical, decoding, first_us, decoding.steps * decoding.step_us)
 
-    def _serving(self, batch: int, micro_batch: int) -> Generation:
+    def _serving(self, batch: int) -> Life:
         """While one request lives, every request in flight is replaced, and so prefilled, once."""
+        micro_batch, chunks = self._micro_batch(batch), self._chunks
         decoding = self._decoding(micro_batch)
-        life = self._chunks + decoding.steps
-        running = min(micro_batch, max(1, math.floor(self._prompts_a_step * life / self._chunks)))
+        running = min(micro_batch, math.floor(self._prompts_a_step * (1 + decoding.steps / chunks)))
         if running < micro_batch:  # the others wait for room in a step
             decoding = self._decoding(running)
-            life = self._chunks + decoding.steps
-        together = min(running, math.ceil(running * self._chunks / life))
-        riders = decoding.typical.parts[0]._replace(batch=running - together)
-        prefilling = self._prefilling(together, STEADY_STEPS, riders)
-        groups = running / together
-        prefill_us = groups * prefilling.total_us
-        life_us = prefill_us + max(0.0, life - groups * prefilling.steps) * decoding.step_us
-        slowest_us = prefilling.last_us if riders.batch else decoding.step_us * self._growth(decoding)
-        ttft_us, wait_us = prefilling.total_us, life_us * (micro_batch / running - 1)
-        answer = self._answer(batch, ttft_us, life_us - ttft_us, slowest_us, prefill_us, prefilling, decoding)
-        return replace(answer, ttft_ms=(ttft_us + wait_us) / 1000, wait_ms=wait_us / 1000)
+        steps = chunks + decoding.steps
+        mean_prompts = running * chunks / steps  # in a step, so each step has `most` or one fewer
+        most = min(running, math.ceil(mean_prompts))
 
-    def _answer(
-        self,
-        batch: int,
-        ttft_us: float,
-        decode_us: float,
-        slowest_us: float,
-        prefill_us: float,
-        prefilling: Prefilling,
-        decoding: Decoding,
-    ) -> Generation:
-        later_tokens = self.requests.output_len - 1
-        tpot_us = decode_us / later_tokens if later_tokens else decoding.step_us
-        return Generation(
-            self.deployment,
-            self.requests,
-            batch,
-            ttft_us / 1000,
-            tpot_us / 1000,
-            max(slowest_us, tpot_us) / 1000,
-            0.0,
-            prefilling.typical,
-            decoding.typical,
-            min(1.0, prefill_us / (ttft_us + decode_us)),
-            decoding.speculation,
-            self.memory(batch),
-        )
+        def mixed(prompts: int) -> Prefilling:
+            riders = decoding.typical.parts[0]._replace(batch=running - prompts)
+            return self._prefilling(prompts, STEADY_STEPS, riders)
+
+        fuller = mixed(most)
+        lighter_us = mixed(most - 1).total_us / chunks if most > 1 else decoding.step_us
+        lighter_share = most - mean_prompts
+        life_us = steps * (lighter_share * lighter_us + (1 - lighter_share) * fuller.total_us / chunks)
+        wait_us, stall_us = life_us * (micro_batch / running - 1), fuller.last_us if most < running else 0
+        return Life(fuller.typical, decoding, fuller.total_us, life_us - fuller.total_us, wait_us, stall_us)
+
+    def _micro_batch(self, batch: int) -> int:
+        """A pipeline keeps one micro-batch in each stage, so a request meets only those of its own."""
+        return ceil_div(batch, self.deployment.pp)
 
     @property
     def _chunks(self) -> int:
@@ -126,7 +131,8 @@ class Server:
     @property
     def _prompts_a_step(self) -> int:
         """Each group of data-parallel attention has its own budget of tokens."""
-        chunk_size = self.requests.chunk_size or self.requests.input_len * 2**40
+        if not (chunk_size := self.requests.chunk_size):
+            return MAX_TOKENS
         return max(1, chunk_size // self.requests.input_len) * self.deployment.attention_groups
 
     def _prefilling(self, prompts: int, in_a_row: int, riders: Part | None = None) -> Prefilling:
@@ -143,14 +149,13 @@ class Server:
             return self._step(chunk(index), *others, in_a_row=in_a_row * chunks)
 
         def step_us(index: int) -> float:
-            draft_us = time_step(self._drafter, chunk(index)).time_us if self._drafter else 0.0
-            return step(index).time_us + draft_us + self.requests.step_overhead_us
+            return step(index).time_us + self._draft_us(chunk(index)) + self.requests.step_overhead_us
 
         last_us = step_us(chunks - 1)
         if chunks == 1:
-            return Prefilling(1, last_us, last_us, step(0))
+            return Prefilling(last_us, last_us, step(0))
         total_us = (chunks - 1) * _mean(step_us, 0, chunks - 2) + last_us
-        return Prefilling(chunks, total_us, max(last_us, step_us(chunks - 2)), step((chunks - 1) // 2))
+        return Prefilling(total_us, max(last_us, step_us(chunks - 2)), step((chunks - 1) // 2))
 
     def _decoding(self, batch: int) -> Decoding:
         requests = self.requests
@@ -169,19 +174,18 @@ class Server:
         steps = (requests.output_len - 1) / (speculation.tokens_per_step if speculation else 1)
         return Decoding(steps, step_us, step(draft_len), speculation)
 
-    def _growth(self, decoding: Decoding) -> float:
-        """The last decode step's time over the typical one's."""
+    def _last_step_us(self, decoding: Decoding) -> float:
+        """The decode step over the longest cache."""
         part = decoding.typical.parts[0]
         last = part._replace(kv_len=max(part.kv_len, self.requests.context - 1))
-        return max(1.0, self._step(last).time_us / self._step(part).time_us)
+        return decoding.step_us * max(1.0, self._step(last).time_us / self._step(part).time_us)
 
     def _speculation(self, step: Callable[[int], Step]) -> Speculation | None:
         requests, draft = self.requests, self.requests.draft
         if draft is None:
             return None
         if isinstance(draft, Model):
-            assert self._drafter
-            name, token_us = draft.name, time_step(self._drafter, *step(0).parts).time_us
+            name, token_us = draft.name, self._draft_us(*step(0).parts)
         else:
             name, token_us = f"{draft:g} of a step" if draft else "ngram", draft * step(0).time_us
         overhead_ms = requests.step_overhead_us / 1000
@@ -189,6 +193,9 @@ class Server:
             name, requests.draft_len or 1, requests.acceptance, token_us / 1000, overhead_ms, step
         )
         return plan if requests.draft_len else replace(plan, draft_len=plan.best_draft_len)
+
+    def _draft_us(self, *parts: Part) -> float:
+        return time_step(self._drafter, *parts).time_us if self._drafter else 0.0
 
 
 def _mean(time_us: Callable[[int], float], first: int, last: int) -> float:
