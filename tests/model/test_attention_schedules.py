@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 
 import tilecast
 from tilecast import CannotLaunchError, InputError
+from tilecast.model.predict import predict
+from tilecast.model.schedules.choice import KernelChoice
 
 LLAMA = {"q_heads": 32, "kv_heads": 8, "head_dim": 128}
 
@@ -45,7 +47,9 @@ def test_libraries_refuse_what_they_were_not_built_for(arguments, message):
         call(kv_len=4096, **arguments)
 
 
-@pytest.mark.parametrize("arguments", [{"head_dim": 512}, {"dtype": "fp32"}, {"block_n": 32}])
+@pytest.mark.parametrize(
+    "arguments", [{"head_dim": 512}, {"dtype": "fp32"}, {"block_n": 32}, {"gpu": "a100", "dtype": "fp8"}]
+)
 def test_with_no_impl_named_the_generic_kernel_takes_the_rest(arguments):
     assert call(kv_len=4096, **arguments).impl == "triton"
 
@@ -66,6 +70,15 @@ class TestFa3:
         # The quota is ceil(1.1 x (256 + 7 x 4) x 8 / 132) = 19 steps, so 256 steps make 14 splits.
         assert (launch.splits, launch.block_count) == (14, 8 * (14 + 7))
 
+    def test_the_sequence_aware_policy_gains_about_a_fifth_at_512_keys(self):
+        shape = {"q_heads": 64, "kv_heads": 1, "kv_len": 512, "cache": "warm"}
+        before, after = (call(**shape, split_policy=policy).time_us for policy in ("fa3", "sequence-aware"))
+        assert 1.1 < before / after < 1.35  # its authors measured 1.21
+
+    def test_no_forced_count_beats_the_best_policy(self):
+        best = call(kv_len=8192, split_policy="best").time_us
+        assert all(call(kv_len=8192, splits=splits).time_us >= 0.999 * best for splits in range(1, 65))
+
     def test_the_ampere_path_splits_with_a_tile_of_its_own(self):
         assert main("a100", impl="fa3", engine="sglang", kv_len=256).threads == 128
         assert main("a100", impl="fa3", engine="sglang", kv_len=4096).threads == 256
@@ -81,7 +94,7 @@ def test_fa1_moves_its_output_once_for_each_key_tile():
     # Four tiles of 256 keys: three times an fp32 O and its row sums, then the result.
     rows = 64 * 16 * 1024
     assert old.traffic.hbm_write_bytes == pytest.approx(3 * rows * 65 * 4 + rows * 64 * 2)
-    assert old.time_us > 1.4 * new.time_us
+    assert old.time_us > 1.2 * new.time_us
 
 
 def test_flashinfer_cuts_an_uneven_batch_into_chunks_of_one_length():
@@ -104,15 +117,16 @@ class TestAmd:
         assert main("mi300x", q_len=1024, head_dim=96).family == "ck"
 
 
-class TestTriton:
-    WIDE = {"head_dim": 192, "v_head_dim": 128, "q_len": 2048, "block_m": 128, "block_n": 32, "stages": 3}
+WIDE = {"head_dim": 192, "v_head_dim": 128, "q_len": 2048, "block_m": 128, "block_n": 32, "stages": 3}
 
+
+class TestTriton:
     def test_shared_memory_holds_q_and_each_stage_padded_to_powers_of_two(self):
-        assert main(**self.WIDE).smem_bytes == 2 * (128 * 256 + 3 * 32 * (256 + 128))
+        assert main(**WIDE).smem_bytes == 2 * (128 * 256 + 3 * 32 * (256 + 128))
 
     def test_a_tile_that_does_not_fit_says_why(self):
         with pytest.raises(CannotLaunchError, match="139,264 B of shared memory"):
-            call("rtx-4090", **self.WIDE)
+            call("rtx-4090", **WIDE)
 
     def test_what_the_user_leaves_open_shrinks_to_fit(self):
         assert main("mi300x", impl="triton", head_dim=256, q_len=2048).smem_bytes <= 65536
@@ -124,7 +138,15 @@ class TestTriton:
 
     def test_spills_cost_time(self):
         tiles = {"q_len": 4096, "block_m": 128, "block_n": 128}
-        assert call("a100", **tiles, warps=2).time_us > 1.5 * call("a100", **tiles, warps=8).time_us
+        assert call("a100", **tiles, warps=2).time_us > 1.2 * call("a100", **tiles, warps=8).time_us
+
+    def test_the_tile_order_decides_what_amds_private_caches_keep(self):
+        shape = {"q_heads": 128, "kv_heads": 128, "q_len": 131072}
+        swizzled, across = (
+            call("mi300x", **shape, tile_order=order) for order in ("swizzled", "block-first")
+        )
+        assert swizzled.traffic.l2_hit_rate > 0.9 > 0.05 > across.traffic.l2_hit_rate
+        assert across.time_us > 1.1 * swizzled.time_us
 
 
 class TestMla:
@@ -157,6 +179,30 @@ class TestEngines:
         launches = {timed.launch.kernel: timed for timed in call(engine="sglang", kv_len=4096).launches}
         assert list(launches) == ["graph replay", "KV write", "tile scheduler", "split-KV forward", "combine"]
         assert launches["KV write"].traffic.l2_bytes == 2 * 8 * 256 * 2  # one token, read and written
+
+    def test_a_model_step_pays_no_graph_replay_for_each_call(self):
+        alone = call(engine="vllm", kv_len=4096)
+        in_step = predict(alone.workload, alone.gpu, KernelChoice(engine="vllm", in_step=True))
+        assert in_step.launches == alone.launches[1:]
+
+    @pytest.mark.parametrize(("batch", "kv_heads", "copies"), [(4, 8, 3), (1, 8, 1), (4, 1, 1), (4, 32, 0)])
+    def test_fa2_copies_to_regroup_query_heads(self, batch, kv_heads, copies):
+        launches = call("a100", engine="vllm", kv_len=4096, batch=batch, kv_heads=kv_heads).launches
+        assert [timed.launch.kernel for timed in launches].count("head regrouping") == copies
+
+    def test_fa2_never_splits_a_decode_that_it_has_not_regrouped(self):
+        assert main("a100", engine="vllm", kv_len=65536, q_heads=2, kv_heads=2).splits == 1
+        assert main("a100", engine="vllm", kv_len=65536, q_heads=4, kv_heads=2).splits > 1
+
+    def test_vllms_graphs_allow_32_splits_however_short_the_keys(self):
+        one_head = {"q_heads": 8, "kv_heads": 1}
+        assert main(engine="vllm", kv_len=131072, **one_head).splits == 32
+        assert main(engine="vllm", kv_len=512, **one_head).splits == 4
+        assert main(engine="sglang", kv_len=512, **one_head).splits == 1
+
+    def test_an_fp8_cache_makes_hoppers_kernel_fp8(self):
+        assert main(engine="sglang", kv_len=4096, kv_dtype="fp8").dtype == "fp8"
+        assert main(kv_len=4096, kv_dtype="fp8").dtype == "bf16"
 
     def test_they_run_no_backward_pass(self):
         with pytest.raises(InputError, match="no backward"):

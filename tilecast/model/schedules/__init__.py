@@ -99,16 +99,11 @@ def _impl_name(workload: Workload, gpu: Gpu, choice: KernelChoice) -> str | None
         return None if name in VENDOR_GEMM_NAMES else name
     if not isinstance(workload, Attention):
         return None if name in ("nccl", "rccl") and isinstance(workload, Collective) else name
-    if (
-        workload.latent
-        and choice.in_step
-        and not (name in LATENT_IMPLS and gpu.architecture in LATENT_IMPLS[name].architectures)
-    ):
-        name = None  # a model's `impl` may be one with no MLA kernel
+    if workload.latent and choice.in_step:  # a model's `impl` may have no MLA kernel for this GPU
+        able = name in LATENT_IMPLS and gpu.architecture in LATENT_IMPLS[name].architectures
+        name = name if able else None
+    if not name and needs_generic_kernel(workload, gpu, choice):
+        return "triton"
     if not name:
-        return (
-            "triton"
-            if needs_generic_kernel(workload, choice)
-            else engines.backend(workload, gpu, choice.engine)
-        )
+        return engines.backend(workload, gpu, choice.engine)
     return AMD_ATTENTION_NAMES.get(name, name) if gpu.arch.vendor == "amd" else name

@@ -27,15 +27,13 @@ def ck_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
         yield backward(work, "ck-backward", tiles)
         return
 
-    packed = work.q_len == 1 and not work.window
+    decode, packed = split_kv.is_decode(work), work.q_len == 1 and not work.window
     block_n = 64 if dim <= 64 else 128
     small_grid = 64 < dim <= 128 and Grid.of(work, gpu, 64, block_n, packed).work_tiles <= gpu.sms
-    block_m = 64 if small_grid or split_kv.is_decode(work) else 128
+    block_m = 64 if small_grid or decode else 128
     # Q stays in registers, and K and V pass through LDS in slices.
     tiles = Tiles(block_m, block_n, threads, regs, LDS_BYTES // 4, block_m // 4)
-    yield from split_kv.plans(
-        work, gpu, choice, "ck", tiles, packed, fa2_rule if split_kv.is_decode(work) else unsplit
-    )
+    yield from split_kv.plans(work, gpu, choice, "ck", tiles, packed, fa2_rule if decode else unsplit)
 
 
 def aiter_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
@@ -44,8 +42,8 @@ def aiter_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Pla
     if split_kv.is_decode(work):
         # Each wave takes 64 of the partition's keys straight into its registers.
         tiles = Tiles(16, PARTITION_KEYS, 4 * gpu.warp_size, 128, LDS_BYTES // 8, 16, 1)
-        yield from split_kv.plans(work, gpu, choice, "aiter-decode", tiles, True, lambda grid: grid.kv_blocks)
-    elif not assembly or work.window or choice.page_size or choice.splits or choice.split_policy:
+        yield from split_kv.chunked_plans(work, gpu, choice, "aiter-decode", tiles, PARTITION_KEYS)
+    elif not assembly or work.window or choice.page_size or (choice.splits or 1) > 1 or choice.split_policy:
         yield from ck_plans(work, gpu, choice)
     elif work.phase == "backward":
         plan = backward(work, "aiter-backward", Tiles(16, 192, 256, 512, LDS_BYTES, 2 * MFMA_ROWS))

@@ -49,6 +49,7 @@ def hopper(
     return warpgroup_tiles(block_m, block_n, dim, v_dim, 1 if fp8 else 2)
 
 
+@lru_cache(maxsize=256)
 def ampere(dim: int, gpu: Gpu, window: bool, dynamic_splits: bool) -> Tiles:
     small_smem = gpu.smem_per_block < 128 * 1024  # sm86 and sm89
     warps = 8 if dim > 128 or (dim == 128 and (small_smem or dynamic_splits)) else 4
@@ -61,7 +62,7 @@ def ampere(dim: int, gpu: Gpu, window: bool, dynamic_splits: bool) -> Tiles:
         block_n = narrow if window or dynamic_splits else wide
     # With 8 warps Q stays in registers, and lends its buffer to V.
     smem_bytes = 2 * dim * (128 + 2 * block_n if warps == 4 else max(128, block_n) + block_n)
-    return Tiles(128, block_n, 32 * warps, 255, smem_bytes, 128 // warps, 1, warps == 8)
+    return Tiles(128, block_n, 32 * warps, 255, smem_bytes, 128 // warps, 2, warps == 8)
 
 
 def hopper_backward(dim: int, masked: bool) -> Tiles:

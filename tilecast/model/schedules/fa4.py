@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tilecast.hw_profiles import Gpu
 from tilecast.model.launch import Launch, Plan, round_up
-from tilecast.model.schedules import fa3, fa3_tiles, tiled
+from tilecast.model.schedules import fa3_scheduler, fa3_tiles, tiled
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.schedules.limits import require_compiled
 from tilecast.model.schedules.splits import Grid, fa4_rule, split_counts
@@ -36,11 +36,11 @@ def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
     grid = Grid.of(work, gpu, tiles.block_m, tiles.block_n, packed=True)
     for splits in split_counts(work, choice, grid, fa4_rule):
         main = tiled.forward(work, "fa4", tiles, splits, packed=True)._replace(persistent=splits == 1)
-        main = fa3.in_swizzled_order(main, work, tiles.block_m, packed=True)
+        main = fa3_scheduler.in_swizzled_order(main, work, tiles.block_m, packed=True, varlen=False)
         if blackwell:
             main = _with_cheaper_softmax(main, work, tiles)
         by_splits = {splits: list(work.sequences)}
-        yield (main,) if splits == 1 else (main, fa3.combine(work, by_splits, varlen=False))
+        yield (main,) if splits == 1 else (main, fa3_scheduler.combine(work, by_splits, varlen=False))
 
 
 def _blackwell_tiles(block_m: int) -> Tiles:

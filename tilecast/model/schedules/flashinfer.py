@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
 from tilecast.model.launch import Plan, ceil_div
-from tilecast.model.schedules import fa3, fa3_tiles, split_kv
+from tilecast.model.schedules import fa3_scheduler, fa3_tiles, split_kv
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.schedules.limits import next_power_of_two, require_compiled
 from tilecast.model.schedules.splits import unsplit
@@ -24,17 +24,13 @@ def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
     if hopper and not split_kv.is_decode(work):
         tiles = _hopper_tiles(dim, work.masked, choice.page_size is not None)
         for main, *rest in split_kv.plans(work, gpu, choice, "flashinfer-hopper", tiles, False, unsplit):
-            yield fa3.in_swizzled_order(main, work, tiles.block_m, False)._replace(persistent=True), *rest
+            main = fa3_scheduler.in_swizzled_order(main, work, tiles.block_m, packed=False, varlen=False)
+            yield main._replace(persistent=True), *rest
         return
 
     tiles = _tiles(work.q_len * work.group, dim)
-    if choice.splits or choice.split_policy:
-        yield from split_kv.plans(work, gpu, choice, "flashinfer", tiles, True, unsplit)
-        return
-    chunk = _chunk_keys(work, 2 * gpu.sms, tiles.block_m, choice.page_size or 1)
-    by_splits = split_kv.by_splits(work, lambda kv_len: ceil_div(work.keys_seen(kv_len), chunk))
-    main = split_kv.uneven_forward(work, "flashinfer", tiles, by_splits, True)
-    yield (main,) if main.splits == 1 else (main, split_kv.uneven_combine(work, by_splits, "combine", 1))
+    chunk_keys = _chunk_keys(work, 2 * gpu.sms, tiles.block_m, choice.page_size or 1)
+    yield from split_kv.chunked_plans(work, gpu, choice, "flashinfer", tiles, chunk_keys)
 
 
 def _chunk_keys(work: Attention, slots: int, block_m: int, page_size: int) -> int:
@@ -53,10 +49,8 @@ def _tiles(rows: int, dim: int) -> Tiles:
     """Four warps. With 16 rows they divide the keys among them, else the rows."""
     block_m = 16 if rows <= 16 else 128 if rows > 64 and dim < 256 else 64
     block_n = 32 if block_m == 64 and dim == 256 else 64
-    smem_bytes = 2 * dim * (block_m + 2 * block_n)
-    return Tiles(
-        block_m, block_n, 128, 168 if block_m == 16 else 255, smem_bytes, max(16, block_m // 4), 1, False, 64
-    )
+    regs, smem_bytes = 168 if block_m == 16 else 255, 2 * dim * (block_m + 2 * block_n)
+    return Tiles(block_m, block_n, 128, regs, smem_bytes, max(16, block_m // 4), 2, False, dim)
 
 
 def _hopper_tiles(dim: int, masked: bool, paged: bool) -> Tiles:

@@ -1,17 +1,20 @@
 """What the attention libraries were compiled for, and how they refuse the rest."""
 
 from tilecast.errors import InputError
+from tilecast.hw_profiles import Gpu
 from tilecast.model.schedules.choice import TILE_OPTIONS, KernelChoice
 from tilecast.model.workloads import Attention
 
 MAX_HEAD_DIM = 256
 HALF = ("bf16", "fp16")
+FP8_ARCHITECTURES = ("hopper", "blackwell", "cdna3")  # whose default library has fp8 kernels
 
 
-def needs_generic_kernel(work: Attention, choice: KernelChoice) -> bool:
+def needs_generic_kernel(work: Attention, gpu: Gpu, choice: KernelChoice) -> bool:
     """Whether no library has a kernel for this call."""
     too_wide = not work.latent and max(work.head_dim, work.v_head_dim) > MAX_HEAD_DIM
-    return choice.has_tiles or too_wide or work.dtype not in (*HALF, "fp8")
+    fp8 = work.dtype == "fp8" and gpu.architecture in FP8_ARCHITECTURES and work.phase != "backward"
+    return choice.has_tiles or too_wide or not (work.dtype in HALF or fp8)
 
 
 def require_compiled(

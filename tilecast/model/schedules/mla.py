@@ -13,8 +13,9 @@ from tilecast.model.schedules.tiled import Tiles
 from tilecast.model.workloads import Attention
 
 MAX_ROW = 576  # DeepSeek's latent and RoPE parts, which fill the libraries' shared memory
-FLASHMLA_OVERHEAD_BLOCKS = 5  # what its scheduler reckons that starting on a sequence costs
+FLASHMLA_OVERHEAD_STEPS = 5  # what its scheduler reckons that starting on a sequence costs
 AITER_OVERHEAD_KEYS = 84.1  # the same, for each split
+AITER_MAX_SPLITS = 16
 TRITON_SPLIT_KEYS = 512
 
 
@@ -25,18 +26,11 @@ def fa3_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]
 def flashmla_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
     """The batch's key blocks are dealt evenly to as many parts as fill the GPU once."""
     tiles = _warpgroup_tiles("flashmla", work, choice)
-    if choice.splits or choice.split_policy:
-        yield from fa3.forward_plans(work, gpu, choice, "flashmla", tiles)
-        return
     parts = max(1, gpu.sms // (work.kv_heads * ceil_div(work.q_len * work.group, tiles.block_m)))
-    total = sum(
-        batch * (ceil_div(keys, tiles.block_n) + FLASHMLA_OVERHEAD_BLOCKS) for batch, keys in work.sequences
-    )
-    part_keys = tiles.block_n * max(1, ceil_div(total, parts))
-    by_splits = split_kv.by_splits(work, lambda kv_len: ceil_div(work.keys_seen(kv_len), part_keys))
-    main = split_kv.uneven_forward(work, "flashmla", tiles, by_splits, True)
-    main = main._replace(persistent=True, longest_first=True)
-    yield main, fa3.combine(work, by_splits, varlen=True)
+    steps = sum(batch * ceil_div(work.keys_seen(kv_len), tiles.block_n) for batch, kv_len in work.sequences)
+    part_keys = tiles.block_n * ceil_div(steps + FLASHMLA_OVERHEAD_STEPS * work.batch, parts)
+    for main, *rest in split_kv.chunked_plans(work, gpu, choice, "flashmla", tiles, part_keys):
+        yield main._replace(persistent=True, longest_first=True), *rest
 
 
 def aiter_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
@@ -50,7 +44,7 @@ def aiter_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Pla
             blocks = grid.work_tiles * count
             return blocks / ceil_div(blocks, grid.sms) / (keys + AITER_OVERHEAD_KEYS * count)
 
-        return max(range(1, min(16, grid.kv_blocks) + 1), key=useful)
+        return max(range(1, min(AITER_MAX_SPLITS, grid.kv_blocks) + 1), key=useful)
 
     return split_kv.plans(work, gpu, choice, "aiter-mla", tiles, True, splits)
 
@@ -58,11 +52,9 @@ def aiter_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Pla
 def triton_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
     """The engines' kernel: 16 heads a block, with K and V loaded apart although they are one row."""
     block_m, block_n = choice.block_m or 16, choice.block_n or (16 if gpu.arch.vendor == "amd" else 32)
-    smem_bytes = ELEMENT_BYTES[work.dtype] * (
-        block_m * work.head_dim + block_n * (work.head_dim + work.v_head_dim)
-    )
-    threads = (choice.warps or 4) * gpu.warp_size
-    tiles = Tiles(block_m, block_n, threads, choice.regs or 255, int(smem_bytes), 16, 1, False)
+    values = block_m * work.head_dim + block_n * (work.head_dim + work.v_head_dim)
+    threads, smem_bytes = (choice.warps or 4) * gpu.warp_size, int(values * ELEMENT_BYTES[work.dtype])
+    tiles = Tiles(block_m, block_n, threads, choice.regs or 255, smem_bytes, 16, 1, False)
 
     def splits(grid: Grid) -> int:
         if not split_kv.is_decode(work):

@@ -8,7 +8,7 @@ from tilecast.hw_profiles import Gpu
 from tilecast.model.launch import Launch, Plan, Sharing, ceil_div
 from tilecast.model.schedules import tiled
 from tilecast.model.schedules.choice import KernelChoice
-from tilecast.model.schedules.splits import Grid, Rule, split_counts
+from tilecast.model.schedules.splits import Grid, Rule, split_counts, unsplit
 from tilecast.model.schedules.tiled import Tiles
 from tilecast.model.workloads import Attention, Sequences
 
@@ -31,6 +31,24 @@ def plans(
         else:
             main = tiled.forward(work, family, tiles, splits, packed, "split-KV forward")
             yield main, tiled.combine(work, splits, "combine", rows_per_block=1)
+
+
+def chunked_plans(
+    work: Attention, gpu: Gpu, choice: KernelChoice, family: str, tiles: Tiles, chunk_keys: int
+) -> Iterator[Plan]:
+    """Heads are packed, and a block takes up to `chunk_keys` keys unless the user chose the splits."""
+    if choice.splits or choice.split_policy:
+        yield from plans(work, gpu, choice, family, tiles, True, unsplit)
+        return
+    groups = by_splits(work, lambda kv_len: ceil_div(work.keys_seen(kv_len), chunk_keys))
+    main = uneven_forward(work, family, tiles, groups, packed=True)
+    yield (main,) if main.splits == 1 else (main, uneven_combine(work, groups, "combine", rows_per_block=1))
+
+
+def readers(work: Attention, block_m: int, packed: bool) -> tuple[int, int]:
+    """The blocks that read one KV head: a head's query tiles, and the heads that have tiles of their own."""
+    pack = work.group if packed else 1
+    return ceil_div(work.q_len * pack, block_m), work.group // pack
 
 
 def with_kv_sharing(launch: Launch, sharing: Sharing) -> Launch:

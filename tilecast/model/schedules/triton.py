@@ -35,8 +35,7 @@ def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
 
 def _sharing(work: Attention, tile_order: str | None, block_m: int, packed: bool) -> Sharing:
     """The grid runs head by head, or with `block-first` one query tile of every head at a time."""
-    pack = work.group if packed else 1
-    q_tiles, repeats = ceil_div(work.q_len * pack, block_m), work.group // pack
+    q_tiles, repeats = split_kv.readers(work, block_m, packed)
     if tile_order == "block-first":
         return Sharing(repeats, work.batch * work.kv_heads, q_tiles)
     return Sharing(q_tiles * repeats, swizzled=tile_order == "swizzled", in_step=not work.masked)
