@@ -28,9 +28,12 @@ COMMANDS = {
     "generate": ("generate", "A whole model"),
     "compare": ("compare", "A whole model"),
     "roofline": ("roofline", "Plots and reports"),
+    "report": ("report", "Plots and reports"),
     "predict": ("predict", "Tables and catalogues"),
     "gpus": ("catalogue", "Tables and catalogues"),
     "models": ("catalogue", "Tables and catalogues"),
+    "validate": ("validate", "Measure and fit"),
+    "calibrate": ("calibrate", "Measure and fit"),
     "refit": ("refit", "Measure and fit"),
 }
 
@@ -40,7 +43,12 @@ Numbers and names take lists and ranges: 1,8,32 or 10..49 or 1k..128k:x2. Try:
 
 tilecast decode llama-3.1-8b --gpu a100,h100,mi300x --context 4k"""
 
-BAD_INPUT, INTERRUPTED, CLOSED_PIPE = 2, 130, 141  # the last two as a shell reports their signals
+SETTINGS = {
+    "help_option_names": ["-h", "--help"],
+    "token_normalize_func": lambda name: name.lower().replace("_", "-"),  # so a column's name works as a flag
+}
+
+CLOSED_PIPE, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
 class Commands(TyperGroup):
@@ -60,7 +68,7 @@ class Commands(TyperGroup):
         return typer.main.get_command(single)
 
 
-app = typer.Typer(cls=Commands, help=HELP, context_settings={"help_option_names": ["-h", "--help"]})
+app = typer.Typer(cls=Commands, help=HELP, context_settings=SETTINGS)
 
 
 def _print_version(wanted: bool) -> None:

@@ -6,11 +6,10 @@ from typing import Annotated
 
 import typer
 
-from tilecast.cli.columns import cell
+from tilecast.cli.columns import cell, label
 from tilecast.hw_profiles.figures import DIMENSIONS
 from tilecast.tables.answers import Answer
 from tilecast.tables.inputs import INPUTS
-from tilecast.tables.records import Record
 
 OutputOption = Annotated[
     Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.", rich_help_panel="Output")
@@ -19,7 +18,6 @@ TitleOption = Annotated[
     str | None, typer.Option(metavar="TEXT", help="The heading.", rich_help_panel="Output")
 ]
 
-SELF_EXPLAINING = ("gpu", "model", "impl", "phase", "dtype", "engine", "mode")
 ALWAYS_STATED = ("batch", "context", "input_len", "output_len", "dtype")  # even when left to their defaults
 
 
@@ -27,17 +25,12 @@ def is_number(name: str) -> bool:
     return name in DIMENSIONS or (name in INPUTS and INPUTS[name].is_number)
 
 
-def named(record: Record, keys: Sequence[str]) -> str:
-    """Inputs in words: "h100-sxm, batch 8, causal"."""
-    return ", ".join(_in_words(record, key) for key in keys)
-
-
 def conditions(answers: Sequence[Answer], besides: Collection[str]) -> str:
     """The inputs that are the same throughout."""
     point, record = answers[0].point, answers[0].record
     stated = {"gpu", *DIMENSIONS, *point.arguments, *ALWAYS_STATED}.difference(besides)
     keys = [key for key in record if key in stated and record[key] is not None]
-    return named(record, [key for key in keys if all(one.record[key] == record[key] for one in answers)])
+    return label(record, [key for key in keys if all(one.record[key] == record[key] for one in answers)])
 
 
 def subject(answers: Sequence[Answer], otherwise: str) -> str:
@@ -45,9 +38,3 @@ def subject(answers: Sequence[Answer], otherwise: str) -> str:
     models, phases = ({one.record.get(key) for one in answers} - {None} for key in ("model", "phase"))
     name = otherwise if not models else cell("model", answers[0].record) if len(models) == 1 else "Models"
     return f"{name} {phases.pop()}" if len(phases) == 1 else name
-
-
-def _in_words(record: Record, key: str) -> str:
-    if isinstance(record.get(key), bool):
-        return key if record[key] else f"no {key}"
-    return cell(key, record) if key in SELF_EXPLAINING else f"{key} {cell(key, record)}"

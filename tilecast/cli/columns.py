@@ -14,6 +14,7 @@ from tilecast.tables.records import Record
 
 MAX_CELL_CHARS = 40
 NO_VALUE = "-"
+SELF_EXPLAINING = ("gpu", "model", "impl", "phase", "dtype", "engine", "mode")
 
 TITLES = {
     "time_us": "time",
@@ -80,10 +81,13 @@ def cell(key: str, record: Record) -> Styled:
 
 def label(record: Record, keys: Sequence[str]) -> str:
     """What tells one record from the others: "h100-sxm, batch 8"."""
-    named = ("gpu", "model", "impl", "phase", "mode", "engine")
-    return ", ".join(
-        cell(key, record) if key in named and record[key] else f"{key} {cell(key, record)}" for key in keys
-    )
+    return ", ".join(_in_words(key, record) for key in keys)
+
+
+def _in_words(key: str, record: Record) -> str:
+    if record[key] is None or isinstance(record[key], bool):
+        return key if record[key] else f"no {key}"
+    return cell(key, record) if key in SELF_EXPLAINING else f"{key} {cell(key, record)}"
 
 
 def varying(records: Sequence[Record], keys: Sequence[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
+from tilecast.cli.terminal import note
 from tilecast.errors import InputError, require_choice, require_sizes
 from tilecast.hw_profiles import gpu_names
 from tilecast.hw_profiles.figures import DIMENSIONS
@@ -115,13 +117,18 @@ def parse_sweep(flags: Mapping[str, Any]) -> Sweep:
                 axes[name] = parse_gpus(_joined(given))
             elif name == "set":
                 axes |= parse_overrides(given)
+            elif given is True:
+                axes[name] = [True]
             else:
-                axes[name] = [True] if given is True else INPUTS[name].parse_list(_joined(given))
-    sweep = Sweep(axes)
-    if "gpu" in axes:
-        with naming("set"):
-            next(iter(sweep))
-    return sweep
+                axes[name] = INPUTS[name].parse_list(_joined(given))
+                _warn_of_grouping(name, _joined(given))
+    return Sweep(axes)
+
+
+def _warn_of_grouping(name: str, text: str) -> None:
+    """32,768 is a list of two, though hardly anyone who types it means that."""
+    if re.fullmatch(r"\d{1,3}(,\d{3})+", text) and int(whole := text.replace(",", "")) % 1024 == 0:
+        note(f"warning: {flag(name)} {text} is a list; for one number, write {whole}")
 
 
 def sweeps(defaults: Mapping[str, Any], gpu: str | None = "h100") -> Callable[[Callable[..., None]], Any]:
@@ -133,6 +140,7 @@ def sweeps(defaults: Mapping[str, Any], gpu: str | None = "h100") -> Callable[[C
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         own = dict(inspect.signature(command).parameters)
         del own["sweep"]
+        takes_context = own.pop("ctx", None)
         shown = inspect.signature(View).parameters if own.pop("view", None) else {}
         swept = [
             *(_parameter(name, default) for name, default in defaults.items()),
@@ -145,13 +153,12 @@ def sweeps(defaults: Mapping[str, Any], gpu: str | None = "h100") -> Callable[[C
             # The context holds flags in the order in which they were typed; a model comes before them all.
             typed = sorted(ctx.params, key=lambda name: name != "model")
             sweep = parse_sweep({name: flags.pop(name) for name in typed if name in swept_names})
-            if absent := [
-                name for name in defaults if defaults[name] is REQUIRED and None in sweep.axes[name]
-            ]:
-                raise InputError(f"`{absent[0]}` has no default, so it cannot be auto")
+            for name, default in defaults.items():
+                if default is REQUIRED and None in sweep.axes[name]:
+                    raise InputError(f"`{name}` has no default, so it cannot be auto")
             if shown:
                 flags["view"] = View(**{name: flags.pop(name) for name in shown})
-            command(sweep=sweep, **flags)
+            command(sweep=sweep, **flags, **({"ctx": ctx} if takes_context else {}))
 
         swept_names = {parameter.name for parameter in swept}
         parameters = [_keyword("ctx", typer.Context), *swept, *shown.values(), *own.values()]

@@ -1,6 +1,7 @@
 """Sentences, tables and progress on a terminal. Nothing here reads markup, so users' text stays text."""
 
 import sys
+import textwrap
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -13,6 +14,7 @@ from rich.text import Text
 
 MAX_WIDTH = 100
 QUIET_SECONDS = 1.0  # work that ends sooner shows no progress
+LEAST_WRAPPED = 20  # characters; a narrower cell runs past the edge instead
 GAP = "  "
 
 Item = TypeVar("Item")
@@ -61,19 +63,35 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], indent: st
     rightward = [
         _holds_figures([row[i] for row in rows if len(row) == len(header)]) for i in range(len(header))
     ]
-    segments = []
-    for line in lines:
-        last = max((i for i, cell in enumerate(line) if cell), default=0)
-        for i, cell in enumerate(line[: last + 1]):
-            text = printable(cell)
-            padding = " " * (widths[i] - cell_len(text))
-            before, after = (padding, "") if rightward[i] else ("", padding)
-            segments += [
-                Segment((GAP if i else indent) + before),
-                Segment(text, Style.parse(_style_of(cell) or "none")),
-                Segment("\n" if i == last else after),
-            ]
+    room = width()
+    segments = [segment for line in lines for segment in _aligned(line, widths, rightward, indent, room)]
     _Console().print(Segments(segments), crop=False, end="")
+
+
+def _aligned(
+    row: Sequence[str], widths: Sequence[int], rightward: Sequence[bool], indent: str, room: int
+) -> Iterator[Segment]:
+    """One row. Its last cell wraps under itself if it is a sentence that would pass the edge."""
+    last = max((i for i, cell in enumerate(row) if cell), default=0)
+    start = len(indent)
+    yield Segment(indent)
+    for cell, cell_width, right in zip(row[:last], widths, rightward, strict=False):
+        padding = " " * (cell_width - cell_len(printable(cell)))
+        yield from (
+            Segment(padding * right),
+            _segment(printable(cell), cell),
+            Segment(padding * (not right) + GAP),
+        )
+        start += cell_width + len(GAP)
+    text = printable(row[last])
+    if start + len(text) > room >= start + LEAST_WRAPPED:
+        text = textwrap.fill(text, room - start).replace("\n", "\n" + " " * start)
+    yield from (Segment(" " * (widths[last] - cell_len(text)) * rightward[last]), _segment(text, row[last]))
+    yield Segment.line()
+
+
+def _segment(text: str, cell: str) -> Segment:
+    return Segment(text, Style.parse(_style_of(cell) or "none"))
 
 
 def table_width(header: Sequence[str], rows: Sequence[Sequence[str]]) -> int:

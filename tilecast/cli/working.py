@@ -63,14 +63,13 @@ def step_launches(step: Step) -> None:
             duration(op.estimate.time_us),
             duration(op.estimate.ideal_us),
             f"{op.estimate.main.blocks:,}",
-            f"{op.estimate.main.waves:,.2f}",
             size(op.estimate.traffic.hbm_bytes),
             op.estimate.bound,
             op.estimate.evidence,
         ]
         for op in step.operations
     ]
-    header = ["operation", "calls", "each", "ideal", "blocks", "waves", "HBM", "bound", "evidence"]
+    header = ["operation", "calls", "each", "ideal", "blocks", "HBM", "bound", "evidence"]
     section("One call of each operation", header, rows)
 
 

@@ -71,7 +71,7 @@ def cause(estimate: Estimate) -> str:
 
 def gap(estimate: Estimate) -> list[Term]:
     """Terms that add up to `time_us`, of which the first is `ideal_us`."""
-    own = [timed for timed in estimate.launches if not timed.launch.auxiliary] or list(estimate.launches)
+    own = [timed for timed in estimate.launches if timed.tensor_us] or [estimate.main]
     busy = Busy.total(timed.busy_us for timed in own)
     running_us = sum(timed.time_us for timed in own) - busy.launch
     terms = _limiting_resource(estimate, own, busy)

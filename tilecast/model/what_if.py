@@ -49,13 +49,11 @@ class WhatIf(NamedTuple):
 
 def remedy(ask: Ask, estimate: Estimate) -> WhatIf | None:
     """The change most worth making: one that keeps the maths, or else a narrower format."""
-    others = _tried(ask, estimate, _libraries(estimate))
     # Two libraries' errors do not cancel, so the other must win even at the slow end of its range.
-    same_maths = [
-        *_tried(ask, estimate, _splits(estimate)),
-        *(o for o in others if o.result.high_us < estimate.time_us),
-    ]
-    return _best(same_maths) or _best(_tried(ask, estimate, _formats(estimate)))
+    surest = sorted(_tried(ask, estimate, _libraries(estimate)), key=lambda other: other.result.high_us)[:1]
+    sure = [other for other in surest if other.result.high_us < estimate.time_us]
+    same_maths = _best([*_tried(ask, estimate, _splits(estimate)), *sure])
+    return same_maths or _best(_tried(ask, estimate, _formats(estimate)))
 
 
 def step_remedy(ask: Ask, step: Step | Generation) -> WhatIf | None:

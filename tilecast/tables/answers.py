@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from tilecast.errors import InputError, unknown
@@ -43,9 +44,10 @@ def answer(kind: Kind, point: Point, detailed: bool = False, keep_going: bool = 
     try:
         result = kind.ask(point)()
     except CannotLaunchError as refusal:
-        if "reason" not in record:  # a whole model has no tile of the user's to blame
+        if "reason" not in record:
             raise
-        return Answer(point, record | records.read(records.CANNOT_LAUNCH, refusal.occupancy))
+        block = records.read(records.CANNOT_LAUNCH, refusal.occupancy)
+        return Answer(point, record | {key: value for key, value in block.items() if key in record})
     except InputError as error:
         if not keep_going:
             raise
@@ -58,7 +60,7 @@ def choice_records(comparison: Comparison, arguments: Mapping[str, Any], detaile
     """A record for each GPU, best first: that of `generate` for its best set-up, and its place."""
     targets = {"max_ttft_ms": comparison.max_ttft_ms, "max_tpot_ms": comparison.max_tpot_ms}
     for rank, choice in enumerate(comparison.choices, 1):
-        question = _question(REQUESTS, Point(choice.gpu, {**arguments, "price": None})) | targets
+        question = _question(REQUESTS, Point(choice.gpu, dict(arguments))) | targets
         place = {"rank": rank, "too_close": comparison.too_close and rank <= 2}
         yield (
             question
@@ -70,7 +72,8 @@ def choice_records(comparison: Comparison, arguments: Mapping[str, Any], detaile
 
 def _question(kind: Kind, point: Point) -> Record:
     defaults = {name: None if default is REQUIRED else default for name, default in kind.defaults.items()}
-    given = {name: as_cell(value) for name, value in point.arguments.items()}
+    # Of a list of prices, the result settles which is this GPU's.
+    given = {name: as_cell(value) for name, value in point.arguments.items() if name != "price"}
     return gpu_record(point.gpu) | defaults | dict.fromkeys(kind.results) | given
 
 
@@ -116,7 +119,9 @@ def ranked(
             for value, falling in values
         ]
 
-    return sorted(items, key=place) if top is None else heapq.nsmallest(top, items, key=place)
+    placed = ((place(item), item) for item in items)  # as they come, so that a bad key fails at once
+    first = itemgetter(0)
+    return [item for _, item in (heapq.nsmallest(top, placed, first) if top else sorted(placed, key=first))]
 
 
 class _Falling(NamedTuple):

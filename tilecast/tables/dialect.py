@@ -70,15 +70,24 @@ def find_header(lines: Sequence[str], known: Collection[str]) -> Header:
 
 def split_rows(lines: Iterable[str], header: Header) -> Iterator[tuple[int, list[str]]]:
     """Each row that holds anything, with the number of its first line. `lines` starts at the header."""
-    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
+    ended = False
+
+    def until_the_end() -> Iterator[str]:
+        nonlocal ended
+        yield from lines
+        ended = True  # a row that still wants lines is inside a quote
+
+    reader = csv.reader(until_the_end(), delimiter=header.delimiter, skipinitialspace=True)
     while True:
         line = header.skipped_lines + reader.line_num + 1
         try:
-            cells = next(reader, None)
-        except csv.Error:
-            raise InputError(f"line {line} opens a quote that is never closed") from None
-        if cells is None:
+            cells = next(reader)
+        except StopIteration:
             return
+        except csv.Error:  # the cell has outgrown the csv module's limit
+            ended = True
+        if ended:
+            raise InputError(f"line {line} opens a quote that is never closed")
         filled = [cell for cell in cells if cell.strip()]
         if filled and not (len(filled) == 1 and cells[0].startswith("#")):
             yield line, cells

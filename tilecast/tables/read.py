@@ -98,7 +98,7 @@ class Table:
         try:
             gpu = overridden(gpu, overrides) if gpu and overrides else gpu
         except InputError as error:
-            errors.append(f"`set`: {error}")
+            errors.append(str(error))
         first_error = InputError(errors[0]) if errors else None
         return Row(line, self.kind, gpu, values["input"], values["measured"], texts, overrides, first_error)
 

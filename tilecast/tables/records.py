@@ -59,7 +59,14 @@ SIMULATION: Keys = {
     ),
 }
 OCCUPANCY = _keys("blocks_per_sm occupancy limiter reason")
-STEP: Keys = {**_keys("phase"), **TIME, **WEAKEST, **_keys("tokens_per_s fits"), **TRAFFIC}
+STEP: Keys = {
+    **_keys("phase"),
+    **TIME,
+    **WEAKEST,
+    **_keys("tokens_per_s fits"),
+    **TRAFFIC,
+    "reason": lambda _: None,
+}
 OPERATION: Keys = {**_keys("name group count time_us"), **_keys("impl bound evidence", of="estimate")}
 MEMORY = _keys(
     "parameters weight_bytes kv_bytes fits max_batch max_context capacity_bytes reserve_bytes "

@@ -62,7 +62,10 @@ class Sweep:
 
 @lru_cache(maxsize=1024)
 def overridden(gpu: Gpu, changes: tuple[tuple[str, str], ...]) -> Gpu:
-    return load_gpu(gpu, dict(changes))
+    try:
+        return load_gpu(gpu, dict(changes))
+    except InputError as error:
+        raise InputError(f"`set`: {error}") from None
 
 
 def parse_gpus(text: str) -> list[Gpu]:
