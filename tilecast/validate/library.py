@@ -34,6 +34,18 @@ def _window(window: int) -> dict[str, int]:
     return {"window_size_left": window - 1, "window_size_right": 0} if window else {}
 
 
+def fa2_with_rope(q: Tensor, k_new: Tensor, v_new: Tensor, k: Tensor, v: Tensor, *turns: Tensor) -> Tensor:
+    """Rotates a new token by `turns`, its cosines and sines, puts it last in the caches, and attends."""
+    import torch
+
+    def rotated(x: Tensor) -> Tensor:
+        (low, high), (cos, sin) = x.chunk(2, dim=-1), turns
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+
+    k[:, -1:], v[:, -1:] = rotated(k_new), v_new
+    return fa2(rotated(q), k, v)
+
+
 def cudnn(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
     """torch's cuDNN backend. Its mask aligns to the first key, so `causal` needs equal lengths."""
     from torch.nn.attention import SDPBackend, sdpa_kernel

@@ -2,15 +2,18 @@
 
 import json
 import tempfile
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tilecast.validate.stopwatch import Pool, Prepare
+from tilecast.validate.stopwatch import Call, Pool, Prepare
 
 MARKER = "spin_kernel"  # what torch.cuda._sleep launches
 NAME_LENGTH = 110
+
+Event = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -25,17 +28,15 @@ class Launched:
     kernel: str
 
 
-def trace(prepares: Sequence[Prepare], pool: Pool) -> list[Launched | None]:
-    """What each call launches; None where the profiler saw nothing."""
+def trace(prepares: Sequence[Prepare], pool: Pool) -> list[Launched]:
+    """What each call launches; empty if the profiler missed some."""
     import torch
 
+    warnings.filterwarnings("ignore", ".*Profiler clears events")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         for prepare in prepares:
             pool.rewind()
-            call = prepare(pool.draw)
-            torch.cuda._sleep(1)
-            call()
-            torch.cuda._sleep(1)
+            mark(prepare(pool.draw))
         torch.cuda.synchronize()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "trace.json")
@@ -43,20 +44,34 @@ def trace(prepares: Sequence[Prepare], pool: Pool) -> list[Launched | None]:
         return read_trace(json.loads(path.read_bytes())["traceEvents"], len(prepares))
 
 
-def read_trace(events: Iterable[Mapping[str, Any]], calls: int) -> list[Launched | None]:
-    """Sort a Chrome trace's kernels into the calls, each of which lies between two markers."""
-    stretches: list[list[Mapping[str, Any]]] = [[]]
-    for event in sorted((e for e in events if e.get("cat") == "kernel"), key=lambda e: e["ts"]):
-        if MARKER in event["name"]:
+def mark(call: Call) -> None:
+    """Make the call between two marker kernels, by which a profiler's list is later cut into calls."""
+    import torch
+
+    torch.cuda._sleep(1)
+    call()
+    torch.cuda._sleep(1)
+
+
+def between_markers(kernels: Iterable[Event], name_key: str, calls: int) -> list[list[Event]]:
+    """Each call's kernels. Empty if any were dropped, since then none can be matched to its call."""
+    stretches: list[list[Event]] = [[]]
+    for kernel in kernels:
+        if MARKER in kernel[name_key]:
             stretches.append([])
         else:
-            stretches[-1].append(event)
-    if len(stretches) != 2 * calls + 1:  # events were dropped, so none can be matched to its call
-        return [None] * calls
-    return [_describe(kernels) if kernels else None for kernels in stretches[1::2]]
+            stretches[-1].append(kernel)
+    return stretches[1::2] if len(stretches) == 2 * calls + 1 and all(stretches[1::2]) else []
 
 
-def _describe(kernels: Sequence[Mapping[str, Any]]) -> Launched:
+def read_trace(events: Iterable[Event], calls: int) -> list[Launched]:
+    kernels = sorted(
+        (event for event in events if event.get("cat") == "kernel"), key=lambda event: event["ts"]
+    )
+    return [_describe(launched) for launched in between_markers(kernels, "name", calls)]
+
+
+def _describe(kernels: Sequence[Event]) -> Launched:
     longest = max(kernels, key=lambda kernel: kernel["dur"])
     launch = longest["args"]
     x, y, z = launch["block"]

@@ -1,0 +1,130 @@
+import csv
+import json
+import math
+from pathlib import Path
+
+import pytest
+
+from tilecast.cli.app import run
+from tilecast.validate.cases import RECORDED
+
+
+def rows_of(path):
+    with Path(path).open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def reports(capsys, name):
+    return [record for record in json.loads(capsys.readouterr().out) if record["report"] == name]
+
+
+def test_a_run_is_saved_in_the_recorded_columns_with_its_versions(card, capsys):
+    assert run(["validate", "-o", "run"]) == 0
+    for table in ("attention", "gemm"):
+        saved, recorded = rows_of(f"run/{table}.csv"), rows_of(RECORDED / "h100-sxm" / f"{table}.csv")
+        assert list(saved[0]) == [*recorded[0], "versions"]
+        assert {(row["gpu"], row["versions"]) for row in saved} == {("h200", card.versions)}
+    output = capsys.readouterr().out
+    assert "batch 4, 32 heads of 128, 4,096 tokens" in output
+    assert "batch 32, 32/8 heads of 128, 8,192 keys" in output
+    assert run(["predict", "run/attention.csv"]) == 0
+
+
+def test_a_card_a_quarter_slower_than_the_model_scores_20_per_cent(card, capsys):
+    card.slowdown = 1.25  # 1 / 1.25 - 1 = -20%
+    assert run(["validate", "--format", "json"]) == 0
+    lines = reports(capsys, "timings")
+    assert len(lines) > 15
+    assert all(line["bias_pct"] == pytest.approx(-20, abs=0.3) for line in lines)
+
+
+@pytest.mark.parametrize("error", [math.nan, math.inf, 0.0041])  # the library's is 0.002
+def test_a_wrong_kernel_fails_the_run_and_is_not_timed(card, capsys, error):
+    card.wrong = {"mma": error}
+    assert run(["validate", "-o", "run"]) == 1
+    wrong = [line for line in capsys.readouterr().out.splitlines() if "WRONG" in line]
+    assert [line.split()[0] for line in wrong] == ["mma"]
+    assert "mma" not in {trial.impl for trial in card.timed}
+    assert run(["validate", "--from", "run", "--format", "json"]) == 1
+
+
+def test_an_interrupted_run_keeps_its_rows(card, capsys):
+    card.interrupt_after = 7
+    assert run(["validate", "-o", "run"]) == 130
+    assert "so far is in run" in capsys.readouterr().err
+    assert len(rows_of("run/attention.csv")) == 7
+    assert run(["validate", "--from", "run"]) == 0
+
+
+def test_a_trial_that_cannot_run_is_named_and_the_rest_go_on(card, capsys):
+    timed = card.time
+
+    def time(trial):
+        if trial.impl == "unfused":
+            raise RuntimeError("CUDA out of memory.\nA long explanation")
+        return timed(trial)
+
+    card.time = time
+    assert run(["validate", "-o", "run"]) == 0
+    assert "skipped impl=unfused" in capsys.readouterr().err
+    assert rows_of("run/gemm.csv")
+
+
+def test_with_torch_alone_only_the_libraries_run(card, capsys):
+    card.has_kernels = False
+    assert run(["validate"]) == 0
+    assert {trial.impl for trial in card.timed} == {"fa2", "cudnn", "unfused", "cublas"}
+    assert "tilecast[gpu]" in capsys.readouterr().err
+    assert run(["validate", "--sweep", "-o", "sweep"]) == 2
+
+
+def test_every_part_in_one_run(card, capsys):
+    assert run(["validate", "--all", "--format", "json"]) == 0
+    records = json.loads(capsys.readouterr().out)
+    part = {name: [r for r in records if r["report"] == name] for name in ("sweep", "counters", "claims")}
+    # The card is the model, so the first choice is the fastest, and the claims measure as predicted.
+    assert [line["impl"] for line in part["sweep"]] == ["mma", "split-kv", "wgmma"]
+    assert all(line["worst_loss_pct"] == 0 < line["blind_loss_pct"] for line in part["sweep"])
+    measured = [claim for claim in part["claims"] if claim["measured"]]
+    assert len(measured) == len(part["claims"]) - 3  # a whole step and two norms are only predicted
+    assert all(claim["measured"] == pytest.approx(claim["predicted"], rel=0.01) for claim in measured)
+    # Its counters read 1.25 times the model's bytes, with the right blocks and a wrong occupancy.
+    fa2 = next(line for line in part["counters"] if line["impl"] == "fa2")
+    assert (fa2["l2_error_pct"], fa2["blocks_right_pct"], fa2["occupancy_right_pct"]) == (
+        pytest.approx(20, abs=0.01),
+        100,
+        0,
+    )
+
+
+def test_with_no_gpu_it_says_so_and_scores_the_recorded_runs(no_gpu, capsys):
+    assert run(["validate", "--gpu", "h200"]) == 0
+    output, errors = capsys.readouterr()
+    assert "No GPU" in errors and "tilecast[gpu]" in errors
+    assert "fa2 decode" in output and "were fitted to these runs" in output
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["--format", "markdown"], "--format"),
+        (["--from", "nowhere"], "not a folder"),
+        (["--from", "."], "nothing to score"),
+        (["--from", ".", "--recorded"], "only one"),
+        (["--recorded", "--gpu", "mi300x"], "no run on mi300x"),
+        (["-o", "."], "not empty"),
+        (["--from", "broken"], "not a report"),
+    ],
+)
+def test_bad_input(card, capsys, arguments, complaint):
+    Path("broken").mkdir()
+    Path("broken/checks.json").write_text("[]")
+    assert run(["validate", *arguments]) == 2
+    assert complaint in capsys.readouterr().err
+
+
+def test_a_card_with_no_profile_is_sent_to_calibrate(card, capsys):
+    card.name = "NVIDIA L4"
+    assert run(["validate"]) == 2
+    assert "tilecast calibrate" in capsys.readouterr().err

@@ -1,0 +1,96 @@
+"""Fit one GPU's profile to its owner's timings, taking no more freedom than rows left out can justify."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from statistics import mean
+from typing import NamedTuple
+
+from tilecast.errors import InputError
+from tilecast.hw_profiles import Gpu, Measured
+from tilecast.tables.read import Row
+from tilecast.validate.accuracy import Scored
+from tilecast.validate.cases import cases_of
+from tilecast.validate.fit import FOLDS, Case, Constant, fit
+from tilecast.validate.refit import NEVER_FITTED
+
+WORTHWHILE = 0.95  # more constants must bring the held-out error under this share of what it was
+MOST_FITTED = 400  # timings; an even spread of them settles the constants, and the rest are only scored
+UNMOVED, NEAR_PEAK = 0.002, 0.99
+REQUEST_TIMES = {"ttft_ms": 1e3, "tpot_ms": 1e3, "latency_s": 1e6}  # with each one's microseconds
+
+
+class Elapsed(NamedTuple):
+    time_us: float
+
+
+@dataclass(frozen=True)
+class Calibration:
+    values: dict[Constant, float]  # empty if no fit beat the profile as it was
+    scored: list[Scored]  # each case, predicted by a fit that left it out
+
+
+def timing_cases(rows: Sequence[Row], gpu: Gpu) -> list[Case]:
+    """Every measured time in the rows, of a kernel, a step or a request, as a timing of `gpu`."""
+    rows = [replace(row, gpu=gpu) for row in rows]
+    cases = cases_of(rows) + [case for row in rows for case in _request_cases(row, gpu)]
+    if len(cases) < FOLDS:
+        times = ", ".join(("time_us", *REQUEST_TIMES))
+        raise InputError(f"a fit needs at least {FOLDS} timings, not {len(cases)}; give them as {times}")
+    if len({case.fold for case in cases}) < FOLDS:  # too few layouts or models to leave out whole ones
+        cases = [replace(case, fold=f"{index:09}") for index, case in enumerate(cases)]
+    return cases
+
+
+def _request_cases(row: Row, gpu: Gpu) -> Iterator[Case]:
+    def case(key: str, unit_us: float) -> Case:
+        def predict(gpu: Gpu) -> Elapsed:
+            return Elapsed(getattr(row.predict(gpu), key) * unit_us)
+
+        return Case(gpu.name, predict, row.measured[key] * unit_us, key, f"{row.line:09}")
+
+    return (case(key, unit_us) for key, unit_us in REQUEST_TIMES.items() if key in row.measured)
+
+
+def unfitted(cases: Sequence[Case], gpu: Gpu) -> list[Scored]:
+    results = [case.predict(gpu) for case in cases]
+    return [Scored(case, result.time_us, result) for case, result in zip(cases, results, strict=True)]
+
+
+def error_pct(scored: Sequence[Scored]) -> float:
+    return mean(abs(row.error_pct) for row in scored)
+
+
+def calibration(cases: Sequence[Case], gpu: Gpu) -> Calibration:
+    """Try the GPU's own constants, then its kernel families' as well."""
+    name = cases[0].gpu
+    own = [Constant((name,), "", key) for key in Measured.model_fields if key not in NEVER_FITTED]
+    kernels = [
+        Constant((name,), family, key)
+        for family, constants in gpu.kernels.items()
+        for key in constants.model_dump(exclude_unset=True)
+    ]
+    stride = -(-len(cases) // MOST_FITTED)
+    sample, rest = cases[::stride], [case for index, case in enumerate(cases) if index % stride]
+
+    best = Calibration({}, unfitted(cases, gpu))
+    for constants in (own, own + kernels):
+        result = fit(sample, {name: gpu}, constants)
+        fitted = result.gpus[name]
+        pairs = zip(sample, result.held_out_us, strict=True)
+        scored = [Scored(case, time_us, case.predict(fitted)) for case, time_us in pairs]
+        scored += unfitted(rest, fitted)
+        if error_pct(scored) < WORTHWHILE * error_pct(best.scored):
+            moved = {
+                constant: value
+                for constant, value in result.values.items()
+                if not math.isclose(value, constant.value({name: gpu}), rel_tol=UNMOVED)
+            }
+            best = Calibration(moved, scored)
+    return best
+
+
+def at_rated_peaks(gpu: Gpu) -> list[str]:
+    """The rated figures that the fit pressed against, as it does when the timings are of a faster GPU."""
+    shares = {"hbm_bandwidth": gpu.measured.hbm_efficiency, "tensor_rate": gpu.measured.tensor_efficiency}
+    return [figure for figure, share in shares.items() if share > NEAR_PEAK]
