@@ -1,6 +1,7 @@
 """Read and write users' files, with errors that name the file."""
 
 import codecs
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,9 +27,10 @@ def read_text(path: Path) -> str:
     if len(data) > MAX_SETTINGS_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_SETTINGS_BYTES // 2**20} MiB")
     try:
-        return data.decode(encoding_of(data))
+        text = io.TextIOWrapper(io.BytesIO(data), encoding_of(data)).read()  # with any line ends
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
+    return text.replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
 
 
 @contextmanager

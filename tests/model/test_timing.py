@@ -62,7 +62,7 @@ def test_a_cold_product_never_beats_the_ideal(gpu, m, n, k, dtype):
 def test_decode_reads_each_kv_head_once():
     estimate = attention(**GQA, kv_len=4096)
     assert estimate.workload.kv_bytes == 2 * 4096 * 8 * 128 * 2 == 16_777_216
-    assert estimate.traffic.hbm_read_bytes == 16_777_216 + 32 * 128 * 2  # and the queries
+    assert estimate.main.traffic.hbm_read_bytes == 16_777_216 + 32 * 128 * 2  # and the queries
     assert (estimate.main.launch.splits, estimate.main.blocks) == (32, 8 * 32)
 
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilecast.hw_profiles import Gpu
-from tilecast.model.estimate import Traffic
 from tilecast.model.launch import Launch, Operand, Sharing
+from tilecast.model.resources import Traffic
 
 # Sets fill unevenly, so hits fade between these multiples of the capacity rather than ending at 1.
 FITS, THRASHES = 0.7, 1.7
@@ -35,7 +35,7 @@ def traffic_of(
     last = (
         _Cache(gpu.llc_capacity, 1) if gpu.llc_capacity else _Cache(gpu.l2_capacity, 1 if private else parts)
     )
-    reads, writes = _spilled(operands, blocks, in_flight, last, warm)
+    reads, writes, kept = _spilled(operands, blocks, in_flight, last, warm)
     misses = reads
     if private:
         shares, one = (
@@ -52,32 +52,34 @@ def traffic_of(
             l2_reads += size * max(1.0, visits * (1 - arch.merged_reads * in_flight / blocks))
         else:
             l2_reads += size * visits
-    return Traffic(reads, writes, l2_reads + l2_writes, sram_bytes, l2_reads, min(misses, l2_reads))
+    return Traffic(reads, writes, l2_reads + l2_writes, sram_bytes, l2_reads, min(misses, l2_reads), kept)
 
 
 def _spilled(
     operands: Sequence[Operand], blocks: float, in_flight: float, cache: _Cache, warm: bool
-) -> tuple[float, float]:
-    """The bytes that one cache reads from the level behind it, and writes to it."""
+) -> tuple[float, float, float]:
+    """The bytes that one cache reads from the level behind it and writes to it, and those handed over."""
     # A line sits in its home half, and again in each other half whose SMs read it.
     halves, elsewhere = cache.halves, 1 - 1 / cache.halves
     held = [size * (halves - (halves - 1) * elsewhere**visits) for _, _, size, visits, _ in operands]
     lost = cache.evicted(sum(held))
 
-    reads = writes = 0.0
+    reads = writes = handed_over = 0.0
     for _, role, size, visits, sharing in operands:
-        moved = size * lost if warm or role in ("fresh", "scratch") else size
+        moved = size * lost if warm or role == "scratch" else size
         if role not in READ:
             writes += moved
             continue
         reads += moved
+        if role == "fresh":
+            handed_over += moved - size * lost
         if lost and visits > 1 and sharing.run * sharing.rounds > 1:
             # A visit follows either the round before, or a neighbour's in its own run.
             rounds = min(sharing.rounds, visits) if sharing.run > 1 else visits
             for again, stride in ((rounds - 1, sharing.run * sharing.cycle), (visits - rounds, 1.0)):
                 if again > 0:
                     reads += size * again * _miss_rate(stride, operands, held, blocks, in_flight, cache)
-    return reads, writes
+    return reads, writes, handed_over
 
 
 def _miss_rate(

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from tilecast.hw_profiles import Gpu
-from tilecast.model.estimate import TimedLaunch
+from tilecast.model.timing import TimedLaunch
 
 
 def outlasts_burst(gpu: Gpu, time_us: float) -> bool:
@@ -18,9 +18,7 @@ def throttle_us(gpu: Gpu, launches: Iterable[tuple[float, TimedLaunch]]) -> floa
     )
     for count, timed in launches:
         time_us += count * timed.time_us
-        energy_us += count * timed.tensor_us
-        energy_us += count * measured.hbm_power_share * 1e6 * timed.traffic.hbm_bytes / gpu.hbm_bandwidth
-        energy_us += count * measured.vector_power_share * timed.busy_us.softmax * timed.busy_sms / gpu.sms
+        energy_us += count * (timed.chip.energy_us + measured.vector_power_share * timed.vector_us)
     if not outlasts_burst(gpu, time_us):
         return 0.0
     burst_us = 1e3 * measured.burst_ms

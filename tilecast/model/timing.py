@@ -10,9 +10,9 @@ from tilecast.hw_profiles import Gpu, KernelConstants
 from tilecast.model.block_time import BlockTime, block_time
 from tilecast.model.cache import traffic_of
 from tilecast.model.dtypes import peak_flops
-from tilecast.model.estimate import Busy, TimedLaunch, Traffic
 from tilecast.model.launch import Launch
 from tilecast.model.occupancy import CannotLaunchError, Occupancy, occupancy_of
+from tilecast.model.resources import Busy, Traffic
 from tilecast.model.waves import Census, Stretch, census, outcomes
 
 # The power of the smooth maximum. Two resources that are equally busy take 9% longer than one, as queues form.
@@ -21,70 +21,106 @@ DRAM_PAGE_BYTES = 2048
 
 
 class Chip(NamedTuple):
-    """Microseconds that each resource shared by all SMs needs for a launch."""
+    """Microseconds that the resources shared by all SMs need for a launch."""
 
     hbm_us: float
     l2_us: float
-    tensor_us: float  # at the rate that the chip's power delivery allows
     link_us: float
-
-    @property
-    def slowest_us(self) -> float:
-        hbm, l2, tensor, link = self
-        return float(
-            (hbm**SHARPNESS + l2**SHARPNESS + tensor**SHARPNESS + link**SHARPNESS) ** (1 / SHARPNESS)
-        )
+    tensor_us: float  # the issued matrix work, at the rated peak
+    energy_us: float  # that and HBM's, as the time for which the tensor cores would draw it
+    slowest_us: float  # all of them together
 
 
-class Demand(NamedTuple):
-    """What a launch asks of a GPU, before its blocks are dealt to the SMs."""
+class TimedLaunch(NamedTuple):
+    """A launch's time, with the working behind it."""
 
+    launch: Launch
+    gpu: Gpu
+    time_us: float
+    fixed_us: float  # the launch gap, the kernel's set-up, and exchanges that wait for one another
     occupancy: Occupancy
     grid: Census
     traffic: Traffic
     block: BlockTime
     chip: Chip
-    fixed_us: float  # the launch gap, the kernel's set-up and exchanges that wait for one another
+
+    @property
+    def waves(self) -> float:
+        return self.grid.blocks / (self.occupancy.blocks_per_sm * self.gpu.sms)
+
+    @property
+    def blocks(self) -> int:
+        """In the grid. A persistent kernel launches no more than the GPU holds."""
+        slots = self.occupancy.blocks_per_sm * self.gpu.sms
+        return min(self.grid.blocks, slots) if self.launch.persistent else self.grid.blocks
+
+    @property
+    def busy_sms(self) -> int:
+        return min(self.grid.blocks, self.gpu.sms)
+
+    @property
+    def balance(self) -> float:
+        """The average SM's work over the busiest one's."""
+        steps = self.grid.blocks * self.grid.mean_steps
+        return steps / self.gpu.sms / self._busiest_steps if steps else 1.0
+
+    @property
+    def tensor_us(self) -> float:
+        return self.chip.tensor_us
+
+    @property
+    def vector_us(self) -> float:
+        """For which the average SM's CUDA cores are busy."""
+        return self.grid.blocks * self.grid.mean_steps * self.block.step.softmax / self.gpu.sms
+
+    @property
+    def busy_us(self) -> Busy:
+        grid, block, chip, constants = self.grid, self.block, self.chip, self.gpu.kernels[self.launch.family]
+        blocks, steps, rounds = ceil(grid.blocks / self.gpu.sms), self._busiest_steps, ceil(self.waves)
+        stalls_us = max(rounds * grid.mean_steps, grid.most_steps) * (
+            block.step_alone_us - block.step_busy_us
+        )
+        tensor_us = steps * block.step.tensor + blocks * block.edge.tensor
+        masks_us = blocks * grid.mean_masked_steps * block.mask_us
+        hops_us = self.launch.link_hops * constants.hop_latency_us
+        return Busy(
+            tensor=max(tensor_us, chip.tensor_us / self.gpu.measured.tensor_efficiency),
+            softmax=steps * block.step.softmax + blocks * block.edge.softmax + masks_us,
+            sram=steps * block.step.sram + blocks * block.edge.sram,
+            l2=max(chip.l2_us, steps * block.fetch_us * constants.fetch_efficiency),
+            hbm=chip.hbm_us,
+            latency=rounds * block.latency_us + max(0.0, stalls_us),
+            launch=self.fixed_us - hops_us,
+            link=chip.link_us + hops_us,
+        )
+
+    @property
+    def _busiest_steps(self) -> float:
+        """The busiest SM holds its share of the blocks, and at least the longest one."""
+        return max(ceil(self.grid.blocks / self.gpu.sms) * self.grid.mean_steps, self.grid.most_steps)
 
 
 def time_launch(launch: Launch, gpu: Gpu, warm: bool = False) -> TimedLaunch:
-    demand = demand_of(launch, gpu, warm)
-    occupancy, grid, traffic, block, chip, fixed_us = demand
-    chip_us, time_us = chip.slowest_us, fixed_us
-    for weight, stretches in outcomes(launch, grid, block, gpu.sms, occupancy.blocks_per_sm):
-        time_us += weight * paced_us(stretches, chip_us, block.latency_us)
-
-    slots = occupancy.blocks_per_sm * gpu.sms
-    return TimedLaunch(
-        launch,
-        occupancy,
-        min(grid.blocks, slots) if launch.persistent else grid.blocks,
-        min(grid.blocks, gpu.sms),
-        grid.blocks * grid.mean_steps / gpu.sms / _busiest_steps(grid, gpu.sms) if grid.mean_steps else 1.0,
-        grid.blocks / slots,
-        traffic,
-        _busy(launch, gpu, demand),
-        time_us,
-        chip.tensor_us * gpu.measured.tensor_efficiency,
-    )
-
-
-def demand_of(launch: Launch, gpu: Gpu, warm: bool = False) -> Demand:
     occupancy = occupancy_of(gpu, launch.threads, launch.regs, launch.smem_bytes)
-    if not occupancy.blocks_per_sm:
+    residents = occupancy.blocks_per_sm
+    if not residents:
         raise CannotLaunchError(occupancy)
     grid, constants = census(launch.blocks), gpu.kernels[launch.family]
     blocks, steps = grid.blocks, grid.blocks * grid.mean_steps
-    sram_bytes = steps * launch.step.sram_bytes + blocks * launch.edge.sram_bytes
-    traffic = traffic_of(
-        launch, gpu, blocks, min(blocks, occupancy.blocks_per_sm * gpu.sms), sram_bytes, warm
-    )
+
+    sram_bytes = steps * (launch.step.sram_bytes + launch.fill_bytes) + blocks * launch.edge.sram_bytes
+    traffic = traffic_of(launch, gpu, blocks, min(blocks, residents * gpu.sms), sram_bytes, warm)
     read_bytes, write_bytes = traffic.l2_read_bytes, traffic.l2_bytes - traffic.l2_read_bytes
     block = block_time(launch, gpu, read_bytes / steps if steps else 0.0, write_bytes / blocks)
     tensor_flops = steps * launch.step.tensor_flops + blocks * launch.edge.tensor_flops
     chip = _chip(launch, gpu, constants, traffic, tensor_flops)
-    fixed_us = gpu.measured.launch_us + constants.setup_us + launch.link_hops * constants.hop_latency_us
-    return Demand(occupancy, grid, traffic, block, chip, fixed_us)
+
+    time_us = fixed_us = (
+        gpu.measured.launch_us + constants.setup_us + launch.link_hops * constants.hop_latency_us
+    )
+    for weight, stretches in outcomes(launch, grid, block, gpu.sms, residents):
+        time_us += weight * paced_us(stretches, chip.slowest_us, block.latency_us)
+    return TimedLaunch(launch, gpu, time_us, fixed_us, occupancy, grid, traffic, block, chip)
 
 
 def paced_us(stretches: tuple[Stretch, ...], chip_us: float, latency_us: float) -> float:
@@ -103,42 +139,24 @@ def _chip(
     launch: Launch, gpu: Gpu, constants: KernelConstants, traffic: Traffic, tensor_flops: float
 ) -> Chip:
     measured = gpu.measured
-    # Short runs of addresses open a DRAM page for only part of its bytes.
-    page_use = 1 - constants.page_miss_loss * max(0.0, 1 - launch.run_bytes / DRAM_PAGE_BYTES)
-    streaming = constants.hbm_efficiency * page_use
-    hbm_s = traffic.hbm_bytes / (gpu.hbm_bandwidth * measured.hbm_efficiency * streaming)
-    l2_s = traffic.l2_bytes / (gpu.l2_bandwidth * measured.l2_efficiency)
+    rated_hbm_us = 1e6 * traffic.hbm_bytes / gpu.hbm_bandwidth
+    streaming = measured.hbm_efficiency * constants.hbm_efficiency
+    if launch.run_bytes < DRAM_PAGE_BYTES:  # a page is opened for only part of its bytes
+        streaming *= 1 - constants.page_miss_loss * (1 - launch.run_bytes / DRAM_PAGE_BYTES)
+    hbm_us = rated_hbm_us / streaming
+
+    l2_us = 1e6 * traffic.l2_bytes / (gpu.l2_bandwidth * measured.l2_efficiency)
     if gpu.llc_capacity and gpu.llc_bandwidth:
-        l2_s = max(l2_s, traffic.l2_miss_bytes / (gpu.llc_bandwidth * measured.llc_efficiency))
-    tensor_s = tensor_flops / (peak_flops(gpu, launch.dtype) * measured.tensor_efficiency)
-    link_s = launch.link_bytes and launch.link_bytes / (
-        gpu.peer_bandwidth(launch.link_gpus) * constants.link_efficiency
+        l2_us = max(l2_us, 1e6 * traffic.l2_miss_bytes / (gpu.llc_bandwidth * measured.llc_efficiency))
+    link_us = 0.0
+    if launch.link_bytes:
+        link_us = 1e6 * launch.link_bytes / (gpu.peer_bandwidth(launch.link_gpus) * constants.link_efficiency)
+
+    # Even in a burst, the tensor cores and HBM share only so much power.
+    tensor_us = tensor_flops and 1e6 * tensor_flops / peak_flops(gpu, launch.dtype)
+    energy_us = tensor_us + measured.hbm_power_share * rated_hbm_us
+    power_us = tensor_flops and energy_us / measured.tensor_efficiency
+    slowest_us = (hbm_us**SHARPNESS + l2_us**SHARPNESS + link_us**SHARPNESS + power_us**SHARPNESS) ** (
+        1 / SHARPNESS
     )
-    return Chip(1e6 * hbm_s, 1e6 * l2_s, 1e6 * tensor_s, 1e6 * link_s)
-
-
-def _busiest_steps(grid: Census, sms: int) -> float:
-    """The busiest SM holds its share of the blocks, and at least the longest one."""
-    return max(ceil(grid.blocks / sms) * grid.mean_steps, grid.most_steps)
-
-
-def _busy(launch: Launch, gpu: Gpu, demand: Demand) -> Busy:
-    occupancy, grid, _, block, chip, fixed_us = demand
-    blocks = ceil(grid.blocks / gpu.sms)
-    rounds = ceil(blocks / occupancy.blocks_per_sm)
-    steps = _busiest_steps(grid, gpu.sms)
-    steps_in_turn = max(rounds * grid.mean_steps, grid.most_steps)
-    stall_us = max(0.0, block.step_alone_us - block.step_busy_us)
-    constants = gpu.kernels[launch.family]
-    hops_us = launch.link_hops * constants.hop_latency_us
-    return Busy(
-        tensor=max(steps * block.step.tensor + blocks * block.edge.tensor, chip.tensor_us),
-        softmax=steps * block.step.softmax
-        + blocks * (block.edge.softmax + grid.mean_masked_steps * block.mask_us),
-        sram=steps * block.step.sram + blocks * block.edge.sram,
-        l2=max(chip.l2_us, steps * block.fetch_us * constants.fetch_efficiency),
-        hbm=chip.hbm_us,
-        latency=rounds * block.latency_us + steps_in_turn * stall_us,
-        launch=fixed_us - hops_us,
-        link=chip.link_us + hops_us,
-    )
+    return Chip(hbm_us, l2_us, link_us, tensor_us, energy_us, slowest_us)

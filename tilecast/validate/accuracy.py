@@ -11,6 +11,8 @@ from scipy.optimize import least_squares
 from tilecast.hw_profiles import Accuracy
 from tilecast.model.dtypes import peak_flops
 from tilecast.model.estimate import Estimate
+from tilecast.model.llm.step import Step
+from tilecast.model.workloads import Elementwise
 from tilecast.validate.fit import NOISE, Case, Timed
 
 Key = TypeVar("Key", bound=Hashable)
@@ -57,6 +59,8 @@ def ranges(scored: Iterable[Scored]) -> dict[tuple[str, str, str], Accuracy]:
     """By family, GPU and kind of workload: where the middle 80% of timings fell around held-out predictions."""
 
     def topic(row: Scored) -> tuple[str, str, str] | None:
+        if isinstance(row.result, Step):  # whole steps are all that checks the element-wise kernels
+            return "elementwise", row.case.gpu, Elementwise.kind
         if not isinstance(row.result, Estimate) or row.case.evidence == "extrapolated":
             return None
         return row.result.main.launch.family, row.case.gpu, row.result.workload.kind

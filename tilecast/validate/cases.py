@@ -1,6 +1,7 @@
 """Timings in the measurement format, as cases to fit and to score."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,17 @@ from tilecast.validate.fit import Case
 
 RECORDED = Path(__file__).parent / "recorded"
 FEW_QUERY_TOKENS = 16
-STEP_WEIGHT = 2.0  # steps are few, and they are what most users ask about
+STEP_WEIGHT = 3.0  # steps are few, and they are what most users ask about
+# The other recorded steps ran with slightly quicker element-wise kernels, so they are only scored.
+FITTED_STEPS = RECORDED / "h100-sxm" / "model.csv"
 
 
 def recorded_cases() -> list[Case]:
-    return cases_of(row for path in sorted(RECORDED.glob("*/*.csv")) for row in read_rows(path))
+    return [
+        replace(case, fitted=path == FITTED_STEPS) if case.label.endswith("step") else case
+        for path in sorted(RECORDED.glob("*/*.csv"))
+        for case in cases_of(read_rows(path))
+    ]
 
 
 def cases_of(rows: Iterable[Row]) -> list[Case]:

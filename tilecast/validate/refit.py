@@ -18,8 +18,9 @@ from tilecast.validate.accuracy import Scored, ranges
 from tilecast.validate.fit import Case, Constant, fit, with_values
 
 GPU_CONSTANTS = "gpu"  # stands for the GPUs' own constants in a list of families
-# Microbenchmarks give these directly, and whole kernels could not tell them from other latencies.
-NEVER_FITTED = ("hbm_latency_us", "l2_latency_us")
+# Microbenchmarks give these. Whole kernels could not tell them from their own families' constants.
+NEVER_FITTED = ("hbm_latency_us", "l2_latency_us", "launch_us")
+NOT_FROM_PUBLISHED = ("hbm_efficiency", "l2_efficiency")
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,13 @@ def refit(
             if not stage:
                 continue
             progress(f"{architecture}: {len(stage):,} {'recorded' if own_runs else 'published'} timings")
-            result = fit(stage, gpus, [constant for constant in constants if constant not in values])
+            open_constants = [
+                constant
+                for constant in constants
+                if constant not in values
+                and (own_runs or constant.family or constant.name not in NOT_FROM_PUBLISHED)
+            ]
+            result = fit(stage, gpus, open_constants)
             gpus, values = result.gpus, values | result.values
             scored += [
                 Scored(case, held_out_us, case.predict(gpus[case.gpu]))

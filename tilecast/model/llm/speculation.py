@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from tilecast.model.estimate import Bound
 from tilecast.model.llm.step import Step
+from tilecast.model.resources import Bound
 
 LONGEST_DRAFT = 16  # that the search for the best length tries
 RATE_STEPS = 1000

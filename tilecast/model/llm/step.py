@@ -8,13 +8,14 @@ from functools import cached_property, lru_cache
 from operator import attrgetter
 
 from tilecast.hw_profiles import Evidence, Gpu
-from tilecast.model.estimate import WEAKEST_FIRST, Bound, Busy, Estimate, Traffic, Workload
+from tilecast.model.estimate import WEAKEST_FIRST, Estimate, Workload
 from tilecast.model.llm.deployment import Deployment
 from tilecast.model.llm.footprint import Memory
 from tilecast.model.llm.forward import forward_calls
 from tilecast.model.llm.operations import Group, Part, count_tokens
 from tilecast.model.power import throttle_us
 from tilecast.model.predict import LIBRARY_DEFAULTS, UNCHECKED, predict
+from tilecast.model.resources import Bound, Busy, Traffic
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.workloads import Attention, Collective
 

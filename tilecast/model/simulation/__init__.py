@@ -6,14 +6,15 @@ It checks the closed forms and draws timelines. Importing it loads numba, so it 
 from dataclasses import dataclass
 
 from tilecast.hw_profiles import Gpu
-from tilecast.model.estimate import Estimate, Traffic
+from tilecast.model.estimate import Estimate
 from tilecast.model.launch import Launch
+from tilecast.model.resources import Traffic
 from tilecast.model.simulation.dispatch import Timeline, dispatch
 from tilecast.model.simulation.lru import replay
-from tilecast.model.timing import demand_of, paced_us
+from tilecast.model.timing import paced_us, time_launch
 from tilecast.model.waves import Stretch
 
-__all__ = ["SimulatedLaunch", "Timeline", "simulate", "simulate_launch"]
+__all__ = ["SimulatedLaunch", "Timeline", "simulate", "simulate_launch", "timeline_of"]
 
 
 @dataclass(frozen=True)
@@ -30,15 +31,17 @@ def simulate(estimate: Estimate) -> tuple[SimulatedLaunch, ...]:
 
 
 def simulate_launch(launch: Launch, gpu: Gpu) -> SimulatedLaunch:
-    demand = demand_of(launch, gpu)
-    timeline = dispatch(launch, gpu, demand.block, demand.occupancy.blocks_per_sm)
+    timed, timeline = time_launch(launch, gpu), timeline_of(launch, gpu)
     l2_miss_bytes, hbm_read_bytes = replay(launch, gpu, timeline)
-    traffic = demand.traffic._replace(hbm_read_bytes=hbm_read_bytes, l2_miss_bytes=l2_miss_bytes)
+    traffic = timed.traffic._replace(hbm_read_bytes=hbm_read_bytes, l2_miss_bytes=l2_miss_bytes)
+    return SimulatedLaunch(launch, timeline, timed.fixed_us + float(timeline.end_us.max()), traffic)
 
-    # The SMs were simulated with data always at hand. Memory stretches their timeline evenly.
+
+def timeline_of(launch: Launch, gpu: Gpu) -> Timeline:
+    """The SMs are simulated with data always at hand, and then memory stretches their timeline evenly."""
+    timed = time_launch(launch, gpu)
+    timeline = dispatch(launch, gpu, timed.block, timed.occupancy.blocks_per_sm)
     sm_us = float(timeline.end_us.max())
-    steps = max(demand.grid.most_steps, launch.step_count / (gpu.sms * demand.occupancy.blocks_per_sm))
-    body_us = paced_us((Stretch(sm_us, 1.0, steps),), demand.chip.slowest_us, demand.block.latency_us)
-    stretch = body_us / sm_us
-    timeline = timeline._replace(start_us=timeline.start_us * stretch, end_us=timeline.end_us * stretch)
-    return SimulatedLaunch(launch, timeline, demand.fixed_us + body_us, traffic)
+    whole = Stretch(sm_us, 1.0, max(timed.grid.most_steps, timed.waves * timed.grid.mean_steps))
+    slowdown = paced_us((whole,), timed.chip.slowest_us, timed.block.latency_us) / sm_us
+    return timeline._replace(start_us=timeline.start_us * slowdown, end_us=timeline.end_us * slowdown)
