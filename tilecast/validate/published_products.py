@@ -1,4 +1,4 @@
-"""Other people's timings of GEMMs, expert layers and collectives, and what each source's method does to them."""
+"""Other people's timings of GEMMs, expert layers and collectives, and the quirks of each source."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,7 +11,7 @@ from tilecast.validate.fit import Case
 
 SHORT_US = 30  # below this, a source's way of timing weighs as much as the kernel
 SHORT_WEIGHT = 0.5
-IN_MODEL_WEIGHT = 10.0  # TraceLens has few rows, but MI300X's only ones with cold weights
+IN_MODEL_WEIGHT = 25.0  # TraceLens has few rows, but MI300X's only ones with cold weights
 AIC_WEIGHT_COPIES = 6  # aiconfigurator cycles through these and never flushes L2
 HOST_TIMED_FLOOR_US = 300  # llmcompass times from the host, which adds about 30 us
 

@@ -1,5 +1,6 @@
 """Exchanges between GPUs: NCCL's and RCCL's algorithms, and the engines' own all-reduce."""
 
+import math
 from collections.abc import Iterator
 
 from tilecast.hw_profiles import Gpu
@@ -8,7 +9,8 @@ from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.workloads import Collective
 
 KIB = 1024
-CHANNELS = 24  # blocks, each with a ring of its own
+CHANNELS = 32  # blocks, each with a ring of its own
+STEP_BYTES = 8 * KIB  # 16 for each of a block's threads
 FLAGGED_SEND_BYTES = 16 * KIB  # the most that NCCL sends to a peer with its low-latency protocol
 DIRECT_BYTES = 8192 * KIB  # from here on, vLLM leaves an all-reduce to NCCL
 REDUCING_SWITCHES = ("hopper", "blackwell")  # NVLink SHARP
@@ -48,5 +50,6 @@ def vllm_plans(work: Collective, gpu: Gpu, choice: KernelChoice) -> Iterator[Pla
 
 def _exchange(work: Collective, algorithm: str, family: str, sent_bytes: float, hops: int) -> Plan:
     operands = (Operand("buffer", "input", work.bytes), Operand("result", "output", work.bytes))
-    launch = Launch(f"{work.op}, {algorithm}", family, 512, 96, 0, (Blocks.alike(CHANNELS, 1),), operands)
+    blocks = Blocks.alike(CHANNELS, math.ceil(work.bytes / (CHANNELS * STEP_BYTES)))
+    launch = Launch(f"{work.op}, {algorithm}", family, 512, 64, 0, (blocks,), operands)
     return (launch._replace(link_bytes=sent_bytes, link_hops=hops, link_gpus=work.gpus),)

@@ -8,7 +8,7 @@ from tilecast.model.dtypes import ELEMENT_BYTES, output_bytes
 from tilecast.model.launch import Plan, ceil_div
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.schedules.elementwise import helper_pass
-from tilecast.model.schedules.gemm import Grouped, product
+from tilecast.model.schedules.gemm import Grouped, largest_tile, product
 from tilecast.model.schedules.gemm_tiles import LIBRARIES, Library, Tile, choose_tile
 from tilecast.model.workloads import Elementwise, Experts
 
@@ -16,7 +16,7 @@ FEWEST_LAYERS = 32  # of the models that engines ship tuned tiles for
 
 
 def triton_plans(work: Experts, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
-    """SGLang's and vLLM's kernel. Its tiles are tuned for layers that get deployed, and small for the rest."""
+    """SGLang's and vLLM's kernel. Its tiles are tuned for layers that get deployed, and else small."""
     layer_bytes = work.experts / work.ep * 3 * work.hidden * work.inter * ELEMENT_BYTES[work.weight_dtype]
     if FEWEST_LAYERS * layer_bytes <= gpu.hbm_capacity:
         yield from tuned_plans(work, gpu, choice)
@@ -28,15 +28,15 @@ def triton_plans(work: Experts, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan
 
 def tuned_plans(work: Experts, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
     """Both GEMMs use one tile, since the sort pads each expert's rows to its height."""
-    touched = work.touched
+    touched, largest = work.touched, largest_tile(work.dtype, gpu)
     shape = round(touched), math.ceil(work.rows / touched), 2 * work.inter, ceil_div(work.hidden, 64)
-    yield _layer(work, gpu, "experts", choose_tile(_library(gpu), gpu.sms, *shape))
+    yield _layer(work, gpu, "experts", choose_tile(_library(gpu), gpu.sms, largest, *shape))
 
 
 def _library(gpu: Gpu) -> Library:
     """Tiles in powers of two, with no clusters and no split."""
     rate = LIBRARIES[gpu.architecture].tensor_flops_per_clock
-    return Library((64, 128), 0, 128 * 256, rate, least_split_steps=0)
+    return Library((64, 128), 0, rate, least_split_steps=0)
 
 
 def _layer(work: Experts, gpu: Gpu, family: str, tile: Tile) -> Plan:

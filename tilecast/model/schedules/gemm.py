@@ -1,4 +1,4 @@
-"""Tiled matrix products, as cuBLAS and hipBLASLt launch them: a block takes a tile of the result and walks K."""
+"""Matrix products, as cuBLAS and hipBLASLt launch them: a block takes a tile of the result and walks K."""
 
 import math
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ STAGING_BYTES = 16 * 1024  # of shared memory, through which a persistent block 
 
 
 class Grouped(NamedTuple):
-    """`groups` weights of n x k, which multiply `rows` rows between them. Routing makes the counts fractional."""
+    """`groups` weights of n x k, which multiply `rows` rows between them. Routing makes counts fractional."""
 
     groups: float
     rows: float
@@ -35,14 +35,13 @@ def plans(work: Gemm, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
 
 def library_gemm(work: Gemm, gpu: Gpu, kernel: str = "GEMM") -> Plan:
     """The product, and the launch that sums its parts if K is split."""
-    library = LIBRARIES[gpu.architecture]
-    dtype = math_dtype(work.dtype, work.weight_dtype, gpu)
-    if _promotes(dtype, gpu):
-        library = library._replace(accumulators=library.accumulators // 2)
-    tile = choose_tile(library, gpu.sms, work.batch, work.m, work.n, ceil_div(work.k, _depth(dtype)))
+    library, dtype = LIBRARIES[gpu.architecture], math_dtype(work.dtype, work.weight_dtype, gpu)
+    family = "gemm-fp8" if _promotes(dtype, gpu) else "gemm"
+    steps = ceil_div(work.k, _depth(dtype))
+    tile = choose_tile(library, gpu.sms, largest_tile(dtype, gpu), work.batch, work.m, work.n, steps)
     rows, row_tiles = work.batch * work.m, work.batch * ceil_div(work.m, tile.block_m)
     shape = Grouped(work.batch, rows, row_tiles, work.n, work.k, work.dtype, work.weight_dtype)
-    main = product(kernel, "gemm", shape, tile, library, gpu)
+    main = product(kernel, family, shape, tile, library, gpu)
     if tile.splits == 1:
         return (main,)
     partial_bytes = main.operands[-1].bytes
@@ -51,17 +50,17 @@ def library_gemm(work: Gemm, gpu: Gpu, kernel: str = "GEMM") -> Plan:
 
 
 def product(kernel: str, family: str, shape: Grouped, tile: Tile, library: Library, gpu: Gpu) -> Launch:
-    """The launch that multiplies `shape` in tiles. Quantised weights are widened on their way to the tensor cores."""
+    """The launch that multiplies `shape` in tiles. Weights that are stored narrower are widened as it goes."""
     block_m, block_n, splits = tile
     dtype = math_dtype(shape.dtype, shape.weight_dtype, gpu)
     weight_bytes, area = ELEMENT_BYTES[shape.weight_dtype], block_m * block_n
     widened = weight_bytes < ELEMENT_BYTES[dtype]
 
     slice_bytes = block_m * ELEMENT_BYTES[shape.dtype] + block_n * weight_bytes
-    staging_bytes = STAGING_BYTES if library.warpgroups else 0
+    staging_bytes = min(STAGING_BYTES, gpu.smem_per_block // 4) if library.warpgroups else 0
     room = gpu.smem_per_block - staging_bytes
     block_k = _depth(dtype) * (2 if widened else 1)
-    while block_k > 16 and (2 * block_k * slice_bytes > room or block_k >= 2 * shape.k):
+    while block_k > 8 and (2 * block_k * slice_bytes > room or block_k >= 2 * shape.k):
         block_k //= 2
     stage_bytes = math.ceil(block_k * slice_bytes)
     stages = max(1, min(library.max_stages, room // stage_bytes))
@@ -85,16 +84,24 @@ def product(kernel: str, family: str, shape: Grouped, tile: Tile, library: Libra
         dtype,
         splits,
         stages,
+        fill_bytes=stage_bytes,
         run_bytes=stages * block_k * weight_bytes,
         persistent=library.warpgroups,
     )
 
 
 def _threads_and_regs(area: int, library: Library, gpu: Gpu) -> tuple[int, int]:
-    if library.warpgroups:  # one warpgroup loads and two multiply
-        return 384, 168
-    threads = gpu.warp_size * 4 if area <= 128 * gpu.warp_size * 4 else 256
-    return threads, area // threads + OPERAND_REGS
+    if library.warpgroups:
+        threads, regs = 384, 168  # one warpgroup loads and two multiply
+    else:
+        threads = 128 if area <= 128 * 128 and gpu.warp_size == 32 else 256
+        regs = area // threads + OPERAND_REGS
+    return threads, min(regs, gpu.register_file // (4 * threads) // 8 * 8)
+
+
+def largest_tile(dtype: str, gpu: Gpu) -> int:
+    """The results that a block can hold: fp32 accumulators may take five eighths of the registers."""
+    return max(64 * 64, gpu.register_file // 4 * 5 // 8 // (2 if _promotes(dtype, gpu) else 1))
 
 
 def math_dtype(dtype: str, weight_dtype: str, gpu: Gpu) -> str:

@@ -5,9 +5,8 @@ theirs it is tuned for an architecture and reads only the SM count, so faster me
 """
 
 from functools import lru_cache
+from math import ceil
 from typing import NamedTuple
-
-from tilecast.model.launch import ceil_div, round_up
 
 STEP_BYTES = 128  # of each row of a tile: one swizzled line of shared memory
 LONGEST_SIDE = 256
@@ -26,7 +25,6 @@ class Library(NamedTuple):
 
     sides: tuple[int, ...]  # one side of a tile is among these
     granule: int  # the other is a multiple of this, or with 0 a power of two
-    accumulators: int  # the largest tile that fits in registers
     tensor_flops_per_clock: int  # of the SM that the heuristic was tuned on
     max_stages: int = 4
     least_split_steps: int = 6  # 0 if it never splits K
@@ -34,13 +32,13 @@ class Library(NamedTuple):
 
 
 LIBRARIES = {
-    "ampere": Library((64, 128, 256), 0, 128 * 256, 2048),
-    "ada": Library((64, 128, 256), 0, 128 * 256, 1024),
-    "hopper": Library((64, 128, 192, 256), 8, 160 * 256, 4096, 16, 20, warpgroups=True),
-    "blackwell": Library((64, 128, 256), 8, 256 * 256, 8192, 16, 20, warpgroups=True),
-    "cdna2": Library((32, 64, 128, 256), 0, 128 * 256, 1024),
-    "cdna3": Library((32, 64, 128, 256), 16, 256 * 256, 2048),
-    "rdna3": Library((32, 64, 128), 0, 128 * 128, 1024),
+    "ampere": Library((64, 128, 256), 0, 2048),
+    "ada": Library((64, 128, 256), 0, 1024),
+    "hopper": Library((64, 128, 192, 256), 8, 4096, 16, 20, warpgroups=True),
+    "blackwell": Library((64, 128, 256), 8, 8192, 16, 20, warpgroups=True),
+    "cdna2": Library((32, 64, 128, 256), 0, 1024),
+    "cdna3": Library((32, 64, 128, 256), 16, 2048),
+    "rdna3": Library((32, 64, 128), 0, 1024),
 }
 
 
@@ -51,43 +49,52 @@ class Tile(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def choose_tile(library: Library, sms: int, batch: int, m: int, n: int, steps: int) -> Tile:
-    """The tile for `batch` results of m x n, each of which takes `steps` along K."""
+def choose_tile(library: Library, sms: int, largest: int, batch: int, m: int, n: int, steps: int) -> Tile:
+    """The tile, of at most `largest` results, for `batch` products of m x n that take `steps` along K."""
     streaming = batch * (m + n) * steps * ROW_STREAM / sms
-    partials = batch * m * n * 8 / STEP_BYTES * ROW_STREAM / sms  # in fp32, written and read
+    each_split = EACH_SPLIT + batch * m * n * 8 / STEP_BYTES * ROW_STREAM / sms  # fp32, written and read
     row_fetch = ROW_FETCH / 2 if library.warpgroups else ROW_FETCH
+    result_clocks = STEP_BYTES / library.tensor_flops_per_clock
     most_splits = library.least_split_steps and steps // library.least_split_steps
+    # A split is worth trying if it just fills some waves. A fine menu of tiles fills all but the first itself.
+    split_slots = () if most_splits < 2 else (sms,) if library.granule else (sms, 2 * sms, 3 * sms, 5 * sms)
+
     candidates = []
-    for block_m, block_n in _shapes(library, sms, batch, m, n):
-        tiles = batch * ceil_div(m, block_m) * ceil_div(n, block_n)
+    for block_m, block_n, tiles in _shapes(library, sms, largest, batch, m, n):
         fetch = row_fetch * (block_m + block_n)
-        tensor = block_m * block_n * STEP_BYTES / library.tensor_flops_per_clock
-        step = max(tensor, fetch, LEAST_STEP) + UNHIDDEN * fetch
-        for splits in _split_counts(library, sms, tiles, most_splits):
-            work = ceil_div(tiles * splits, sms) * steps / splits * step
-            extra = SPLITTING + splits * (EACH_SPLIT + partials) if splits > 1 else 0
-            candidates.append((max(work, streaming) + UNHIDDEN * work + extra, block_m, block_n, splits))
+        tile_clocks = steps * (max(block_m * block_n * result_clocks, fetch, LEAST_STEP) + UNHIDDEN * fetch)
+        work = ceil(tiles / sms) * tile_clocks
+        candidates.append((max(work, streaming) + UNHIDDEN * work, block_m, block_n, 1))
+        for slots in split_slots:
+            if slots >= 2 * tiles:
+                splits = min(slots // tiles, most_splits)
+                work = ceil(tiles * splits / sms) * tile_clocks / splits
+                clocks = max(work, streaming) + UNHIDDEN * work + SPLITTING + splits * each_split
+                candidates.append((clocks, block_m, block_n, splits))
     return Tile(*min(candidates)[1:])
 
 
-def _shapes(library: Library, sms: int, batch: int, m: int, n: int) -> set[tuple[int, int]]:
-    """For each side and either way round, the longest tile, and the shortest that needs no more waves."""
+def _shapes(
+    library: Library, sms: int, largest: int, batch: int, m: int, n: int
+) -> set[tuple[int, int, int]]:
+    """For each side and either way round, the longest tile, and the shortest that needs no more waves.
+
+    Each comes with how many of it cover the results.
+    """
     granule, shapes = library.granule, set()
-    for side in library.sides:
-        longest = min(LONGEST_SIDE, library.accumulators // side // (granule or 1) * (granule or 1))
-        for across, along, upright in ((n, m, True), (m, n, False)):
-            panels, fewest = batch * ceil_div(across, side), ceil_div(along, longest)
-            for count in {fewest, round_up(panels * fewest, sms) // panels}:
-                length = ceil_div(along, count)
-                length = round_up(length, granule) if granule else max(16, power_of_two(length))
-                shapes.add((length, side) if upright else (side, length))
+    for across, along, upright in ((n, m, True), (m, n, False)):
+        for side in library.sides:
+            longest = min(LONGEST_SIDE, largest // side)
+            longest = longest // granule * granule if granule else power_of_two(longest + 1) // 2
+            panels, fewest = batch * ceil(across / side), ceil(along / longest)
+            for count in {fewest, ceil(panels * fewest / sms) * sms // panels}:
+                length = ceil(along / count)
+                length = ceil(length / granule) * granule if granule else max(16, power_of_two(length))
+                tiles = panels * ceil(along / length)
+                shapes.add((length, side, tiles) if upright else (side, length, tiles))
+            if side >= across:  # a wider one would only add padding
+                break
     return shapes
-
-
-def _split_counts(library: Library, sms: int, tiles: int, most: int) -> set[int]:
-    """No split, and those that just fill a few waves. A fine menu of tiles fills later waves without."""
-    waves = (1,) if library.granule else (1, 2, 3, 5)
-    return {1} | {min(count * sms // tiles, most) or 1 for count in waves}
 
 
 def power_of_two(size: int) -> int:

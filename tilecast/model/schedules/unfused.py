@@ -1,4 +1,4 @@
-"""Attention as plain PyTorch launches it: matmul, scale, softmax, matmul, with the scores in memory between."""
+"""Attention as plain PyTorch launches it: matmul, scale, softmax, matmul, with the scores in memory."""
 
 from collections.abc import Iterator
 
@@ -19,55 +19,72 @@ SHUFFLE_BYTES = 2 * 5 * 128  # a warp's maximum and sum: five shuffles each, thr
 def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
     """Every score is computed, masked or not, and an uneven batch is padded to its longest sequence."""
     heads, queries, keys = work.batch * work.q_heads, work.q_len, work.kv_len
-    rows, element_bytes = heads * queries, output_bytes(work.dtype)
-    score_bytes = rows * keys * element_bytes
+    rows = heads * queries
+    score_bytes = rows * keys * output_bytes(work.dtype)
 
     def matmul(kernel: str, m: int, n: int, k: int) -> Plan:
         return library_gemm(Gemm(m, n, k, work.dtype, work.dtype, heads), gpu, kernel)
 
-    def rewrite(kernel: str, read_bytes: float = score_bytes, write_bytes: float = score_bytes) -> Launch:
-        return one_pass(Elementwise(kernel, rows, read_bytes, write_bytes))
-
-    before: list[Launch] = []
-    if work.group > 1 or work.kv_dtype != work.dtype:
-        elements = work.batch * work.kv_heads * keys * (work.head_dim + work.v_head_dim)
-        stored, expanded = (
-            elements * ELEMENT_BYTES[work.kv_dtype],
-            elements * work.group * ELEMENT_BYTES[work.dtype],
-        )
-        before.append(rewrite("copy K and V for each head", stored, expanded))
-    scaling = [rewrite("scale"), rewrite("mask")] if work.masked else [rewrite("scale")]
+    passes = ("scale", "mask") if work.masked and (queries > 1 or work.window) else ("scale",)
+    scaling = [one_pass(Elementwise(name, rows, score_bytes, score_bytes)) for name in passes]
     if work.phase == "backward":  # the forward pass kept its probabilities
-        before += matmul("dV = Pt dO", keys, work.v_head_dim, queries)
-        before += matmul("dP = dO Vt", queries, keys, work.v_head_dim)
-        main = _softmax("softmax backward", rows, keys, 2 * score_bytes, score_bytes)
-        after = [*scaling, *matmul("dQ = dS K", queries, work.head_dim, keys)]
-        after += matmul("dK = dSt Q", keys, work.head_dim, queries)
+        softmax = _softmax("softmax backward", rows, keys, 2 * score_bytes, score_bytes)
+        apart = (
+            *matmul("dV = Pt dO", keys, work.v_head_dim, queries),
+            *matmul("dK = dSt Q", keys, work.head_dim, queries),
+        )
+        first = matmul("dP = dO Vt", queries, keys, work.v_head_dim)
+        chain = _chain(*first, softmax, *scaling, *matmul("dQ = dS K", queries, work.head_dim, keys))
+        launches = (*chain, *apart)
     else:
-        before += (*matmul("S = Q Kt", queries, keys, work.head_dim), *scaling)
-        main = _softmax("softmax", rows, keys, score_bytes, score_bytes)
-        after = [*matmul("O = P V", queries, work.v_head_dim, keys)]
-    yield tuple(launch._replace(auxiliary=launch is not main) for launch in (*before, main, *after))
+        softmax = _softmax("softmax", rows, keys, score_bytes, score_bytes)
+        first = matmul("S = Q Kt", queries, keys, work.head_dim)
+        launches = _chain(*first, *scaling, softmax, *matmul("O = P V", queries, work.v_head_dim, keys))
+    yield tuple(
+        launch._replace(auxiliary=launch.family != softmax.family) for launch in (*_copies(work), *launches)
+    )
+
+
+def _copies(work: Attention) -> Plan:
+    """A matmul needs K and V once for each query head, and in the queries' format."""
+    if work.group == 1 and work.kv_dtype == work.dtype:
+        return ()
+    values = work.batch * work.kv_heads * work.kv_len * (work.head_dim + work.v_head_dim)
+    stored, copied = values * ELEMENT_BYTES[work.kv_dtype], values * work.group * ELEMENT_BYTES[work.dtype]
+    return (one_pass(Elementwise("repeat K and V", work.batch, stored, copied)),)
+
+
+def _chain(*launches: Launch) -> Plan:
+    """Each launch's result is the next one's first operand, and so stays in cache if it fits."""
+    chained = []
+    for index, launch in enumerate(launches):
+        source, *others, result = launch.operands
+        if index > 0:
+            source = source._replace(role="fresh")
+        if index < len(launches) - 1:
+            result = result._replace(role="scratch")
+        chained.append(launch._replace(operands=(source, *others, result)))
+    return tuple(chained)
 
 
 def _softmax(kernel: str, rows: int, keys: int, read_bytes: float, write_bytes: float) -> Launch:
-    """A short row belongs to a warp, which pads it to a power of two. A long one takes a block of 32 warps."""
+    """A warp takes a short row, padded to a power of two, and 32 warps a long one. A step is a load."""
     if keys <= WARP_ROW_LIMIT:
-        padded = power_of_two(keys)
-        threads, block_rows = 128, 8 if padded <= 128 else 4
-        regs, warp_rows, steps = max(32, 16 + padded // 32), block_rows, 1
+        padded, steps = power_of_two(keys), ceil_div(keys, 32)
+        threads, regs = 128, max(32, 16 + padded // 32)
+        block_rows = reductions = 8 if padded <= 128 else 4
     else:
-        threads, block_rows = 1024, 1
+        threads, regs, block_rows, reductions = 1024, 32, 1, 32
         steps = ceil_div(keys, threads)
-        padded, regs, warp_rows = steps * threads, 32, 32
+        padded = steps * threads
     scores = block_rows * padded / steps
     step = Work(vector_flops=SOFTMAX_FLOPS * scores, exps=scores)
-    edge = Work(sram_bytes=SHUFFLE_BYTES * warp_rows)
+    edge = Work(sram_bytes=SHUFFLE_BYTES * reductions)
     # A warp asks for two 32-byte sectors at a time, and gets three in every row that starts inside one.
     visits = 1.25 if keys % 16 else 1.0
     operands = (
         Operand("scores", "input", read_bytes, visits),
         Operand("result", "output", write_bytes, visits),
     )
-    blocks = Blocks.alike(ceil_div(rows, block_rows), steps)
-    return Launch(kernel, "unfused-softmax", threads, regs, 0, (blocks,), operands, step, edge)
+    blocks = (Blocks.alike(ceil_div(rows, block_rows), steps),)
+    return Launch(kernel, "unfused-softmax", threads, regs, 0, blocks, operands, step, edge)
