@@ -113,8 +113,9 @@ class TestAmd:
         # Tiles of 256 rows take 8, 16, 24 and 32 steps of 32 keys.
         assert (launch.block_count, launch.blocks[0].first_steps) == (32 * 2, 40)
 
-    def test_aiter_leaves_other_head_dims_to_ck(self):
+    def test_aiter_leaves_other_head_dims_and_cached_prefixes_to_ck(self):
         assert main("mi300x", q_len=1024, head_dim=96).family == "ck"
+        assert main("mi300x", q_len=1024, kv_len=4096, causal=True).family == "ck"
 
 
 WIDE = {"head_dim": 192, "v_head_dim": 128, "q_len": 2048, "block_m": 128, "block_n": 32, "stages": 3}

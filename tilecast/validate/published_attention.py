@@ -10,16 +10,19 @@ from tilecast.model.launch import ceil_div
 from tilecast.tables.read import Row, read_rows
 from tilecast.validate.fit import Case
 
-# aiconfigurator's vLLM collector planned every call's splits for its stand-in model's heads.
+# aiconfigurator's vLLM collector planned a decode's splits for its stand-in model's heads.
 STAND_IN_HEADS = {"q_heads": 32, "kv_heads": 8}
 # Its MLA rows ran outside a graph, on a release with fixed splits. The host hides any smaller kernel.
 OLD_TRITON_MLA_SPLITS, HOST_HIDDEN_KEYS = 4, 2**21
+
+TOO_FEW = ("tracelens", "aiter-pr5415")  # their handful of rows is no evidence
 
 # These are scored, but steer no constant, for the reason given.
 QUIRKS = {
     "aiter-mha-a16": "16-bit atomics",
     "moonmath": "other kernels and rounding modes",
     "aiter-pr5415": "timing method unknown",
+    "servingsim": "kernel time without gaps",
 }
 
 
@@ -36,15 +39,15 @@ def _attention(row: Row, gpu: Gpu) -> Iterator[Case]:
     source, arguments = row.cells["source"], row.arguments
     prefix, quirk = next((item for item in QUIRKS.items() if source.startswith(item[0])), (source, None))
     label = f"attention {arguments['phase']} {arguments['dtype']}, {prefix}"
-    if source == "aic-vllm" and gpu.architecture == "hopper":
+    if source == "aic-vllm" and gpu.architecture == "hopper" and arguments["phase"] == "decode":
         yield _case(row, gpu, f"{label} (as `predict` reads it)", fitted=False)
         row = _with(row, splits=_with(row, **STAND_IN_HEADS).predict(gpu).main.launch.splits)
     if source == "servingsim":  # it never flushes L2, and its short decodes beat HBM's peak
         row = _with(row, cache="warm")
+    if source.startswith("tracelens"):
+        label += " (too few to check the constants that they set)"
     case = _case(row, gpu, label + (f" ({quirk})" if quirk else ""), fitted=not quirk)
-    # A handful of AMD rows set the scale of its decode kernels, but cannot check them.
-    too_few = source.startswith(("tracelens", "aiter-pr"))
-    yield replace(case, evidence="extrapolated") if too_few else case
+    yield replace(case, evidence="extrapolated") if source.startswith(TOO_FEW) else case
 
 
 def _mla(row: Row, gpu: Gpu) -> Iterator[Case]:
@@ -63,7 +66,6 @@ def _with(row: Row, **arguments: Any) -> Row:
 
 
 def _case(row: Row, gpu: Gpu, label: str, fitted: bool = True) -> Case:
-    """Head layouts leave the fit whole. A source with one layout is divided by length instead."""
-    heads = f"{row.arguments['q_heads']:03}/{row.arguments.get('kv_heads', 1):03}"
-    fold = f"{row.arguments['kv_len']:020}" if row.cells["source"] == "servingsim" else heads
+    """A head layout leaves the fit whole."""
+    fold = f"{row.arguments['q_heads']:03}/{row.arguments.get('kv_heads', 1):03}"
     return Case(gpu.name, row.predict, row.measured["time_us"], label, fold, "published", fitted)

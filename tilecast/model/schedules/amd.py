@@ -38,12 +38,11 @@ def ck_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
 
 def aiter_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
     require_compiled("aiter", work, choice, fp8=has_tensor_cores(gpu, "fp8"))
-    assembly = gpu.architecture == "cdna3" and (work.head_dim, work.v_head_dim) in ASSEMBLY_DIMS
     if split_kv.is_decode(work):
         # Each wave takes 64 of the partition's keys straight into its registers.
         tiles = Tiles(16, PARTITION_KEYS, 4 * gpu.warp_size, 128, LDS_BYTES // 8, 16, 1)
         yield from split_kv.chunked_plans(work, gpu, choice, "aiter-decode", tiles, PARTITION_KEYS)
-    elif not assembly or work.window or choice.page_size or (choice.splits or 1) > 1 or choice.split_policy:
+    elif not _has_assembly(work, gpu, choice):
         yield from ck_plans(work, gpu, choice)
     elif work.phase == "backward":
         plan = backward(work, "aiter-backward", Tiles(16, 192, 256, 512, LDS_BYTES, 2 * MFMA_ROWS))
@@ -55,11 +54,19 @@ def aiter_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Pla
             yield (_paired(main, work),)
 
 
+def _has_assembly(work: Attention, gpu: Gpu, choice: KernelChoice) -> bool:
+    """The assembly kernels take whole prompts of a few head dims: no cache, window or splits."""
+    cached = choice.page_size or (work.causal and work.q_len < work.kv_len)
+    split = (choice.splits or 1) > 1 or choice.split_policy
+    compiled = gpu.architecture == "cdna3" and (work.head_dim, work.v_head_dim) in ASSEMBLY_DIMS
+    return compiled and not (cached or split or work.window)
+
+
 def _paired(launch: Launch, work: Attention) -> Launch:
     """Under a causal mask a block takes one long tile and one short, so that all have equal work."""
     heads = work.batch * work.q_heads
     tiles = launch.block_count // heads
-    if not work.causal or tiles == 1 or len(work.sequences) > 1:
+    if not work.causal or tiles == 1:
         return launch
     pairs, alone = divmod(tiles, 2)
     steps = launch.step_count / launch.block_count

@@ -36,7 +36,8 @@ def forward_plans(
     for splitting in splittings(work, gpu, choice, tiles):
         packed = always_packed or splitting.most > 1 or _packing_pays(work, tiles.block_m)
         main = split_kv.uneven_forward(work, family, tiles, splitting.by_splits, packed)
-        main = _with_extra_work(main, work, choice, tiles, gathered)
+        if gathered or work.dtype == "fp8":
+            main = _with_extra_work(main, work, choice, tiles, gathered)
         if varlen or splitting.most == 1:
             main = in_swizzled_order(main._replace(persistent=True), work, tiles.block_m, packed, varlen)
         yield with_helpers(main, work, choice, splitting)
