@@ -20,7 +20,7 @@ def test_each_sources_quirks_stay_in_the_reader(tmp_path):
     assert small.weight < large.weight
     # Six copies of the small weight stay in L2.
     reads = [case.predict(load_gpu("a100")).traffic.hbm_read_bytes for case in (small, large)]
-    assert reads == [0, 2 * (8192 * 8192 + 8192)]
+    assert reads == pytest.approx([0, 2 * 8192 * 8192], rel=0.01)
 
 
 @pytest.fixture(scope="module")

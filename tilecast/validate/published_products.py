@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tilecast.hw_profiles import Gpu
 from tilecast.model.dtypes import ELEMENT_BYTES
+from tilecast.model.estimate import Estimate
 from tilecast.tables.read import Row, read_rows
 from tilecast.validate.fit import Case
 
@@ -19,7 +20,7 @@ HOST_TIMED_FLOOR_US = 300  # llmcompass times from the host, which adds about 30
 GEMM_QUIRKS = {
     "aic-vllm": "weights never set, so less power drawn",
     "vidur": "dummy weights",
-    "aiter-tuned": "block-scaled, best of a search",
+    "aiter-tuned": "best of a search; fp8 is block-scaled",
 }
 
 
@@ -50,7 +51,16 @@ def _gemm(row: Row, gpu: Gpu) -> Iterator[Case]:
 
 def _experts(row: Row, gpu: Gpu) -> Iterator[Case]:
     layer = " ".join(str(row.arguments[name]) for name in ("hidden", "inter", "experts", "tp"))
-    yield _by_length(_case(row, gpu, f"MoE, {row.cells['source']}", fold=layer))
+    case = _case(row, gpu, f"MoE, {row.cells['source']}", fold=layer)
+    if row.cells["source"] == "aiter-tuned":
+        case = replace(case, predict=lambda gpu: _without_the_sort(row.predict(gpu)))
+    yield _by_length(case)
+
+
+def _without_the_sort(layer: Estimate) -> Estimate:
+    """AITER's tuner times a layer whose tokens are already sorted."""
+    sort, *rest = layer.launches
+    return replace(layer, launches=tuple(rest), time_us=layer.time_us - sort.time_us)
 
 
 def _collective(row: Row, gpu: Gpu) -> Iterator[Case]:

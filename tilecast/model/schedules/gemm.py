@@ -50,7 +50,7 @@ def library_gemm(work: Gemm, gpu: Gpu, kernel: str = "GEMM") -> Plan:
 
 
 def product(kernel: str, family: str, shape: Grouped, tile: Tile, library: Library, gpu: Gpu) -> Launch:
-    """The launch that multiplies `shape` in tiles. Weights that are stored narrower are widened as it goes."""
+    """The launch that multiplies `shape` in tiles, widening any weights that are stored narrower."""
     block_m, block_n, splits = tile
     dtype = math_dtype(shape.dtype, shape.weight_dtype, gpu)
     weight_bytes, area = ELEMENT_BYTES[shape.weight_dtype], block_m * block_n
@@ -70,7 +70,7 @@ def product(kernel: str, family: str, shape: Grouped, tile: Tile, library: Libra
         vector_flops=WIDEN_FLOPS * block_n * block_k * widened + 2.0 * area * _promotes(dtype, gpu),
         sram_bytes=_sram_reads(tile, library) * block_k * ELEMENT_BYTES[dtype],
     )
-    edge = Work(sram_bytes=2 * area * (4 if splits > 1 else output_bytes(dtype)))
+    edge = Work(sram_bytes=2 * 4 * area)  # the fp32 results pass through on their way out
     count = max(1, round(shape.row_tiles * ceil_div(shape.n, block_n))) * splits
     return Launch(
         kernel,
@@ -84,7 +84,6 @@ def product(kernel: str, family: str, shape: Grouped, tile: Tile, library: Libra
         dtype,
         splits,
         stages,
-        fill_bytes=stage_bytes,
         run_bytes=stages * block_k * weight_bytes,
         persistent=library.warpgroups,
     )

@@ -15,6 +15,7 @@ LONGEST_SIDE = 256
 LEAST_STEP = 170  # a step's barriers, however small its tile
 ROW_FETCH = 3.0  # to bring one row of a step from L2; clusters halve it
 ROW_STREAM = 8.0  # the same from HBM, when every SM does so
+EACH_TILE = 1000  # to start it and store it
 SPLITTING = 2000  # the second launch
 EACH_SPLIT = 600
 UNHIDDEN = 0.3  # the share of the less busy resource's time that is counted as well
@@ -56,19 +57,19 @@ def choose_tile(library: Library, sms: int, largest: int, batch: int, m: int, n:
     row_fetch = ROW_FETCH / 2 if library.warpgroups else ROW_FETCH
     result_clocks = STEP_BYTES / library.tensor_flops_per_clock
     most_splits = library.least_split_steps and steps // library.least_split_steps
-    # A split is worth trying if it just fills some waves. A fine menu of tiles fills all but the first itself.
+    # Try the splits that just fill some waves. A fine menu of tiles needs them only for the first.
     split_slots = () if most_splits < 2 else (sms,) if library.granule else (sms, 2 * sms, 3 * sms, 5 * sms)
 
     candidates = []
     for block_m, block_n, tiles in _shapes(library, sms, largest, batch, m, n):
         fetch = row_fetch * (block_m + block_n)
-        tile_clocks = steps * (max(block_m * block_n * result_clocks, fetch, LEAST_STEP) + UNHIDDEN * fetch)
-        work = ceil(tiles / sms) * tile_clocks
+        step = max(block_m * block_n * result_clocks, fetch, LEAST_STEP) + UNHIDDEN * fetch
+        work = ceil(tiles / sms) * (steps * step + EACH_TILE)
         candidates.append((max(work, streaming) + UNHIDDEN * work, block_m, block_n, 1))
         for slots in split_slots:
             if slots >= 2 * tiles:
                 splits = min(slots // tiles, most_splits)
-                work = ceil(tiles * splits / sms) * tile_clocks / splits
+                work = ceil(tiles * splits / sms) * (steps / splits * step + EACH_TILE)
                 clocks = max(work, streaming) + UNHIDDEN * work + SPLITTING + splits * each_split
                 candidates.append((clocks, block_m, block_n, splits))
     return Tile(*min(candidates)[1:])
