@@ -1,6 +1,7 @@
 """Schedules: what each kernel family launches for a workload. A new family is one file and one line here."""
 
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 from tilecast.errors import InputError, unknown
@@ -28,6 +29,9 @@ from tilecast.model.schedules import (
 )
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.schedules.limits import needs_generic_kernel
+from tilecast.model.schedules.own import attention as own_attention
+from tilecast.model.schedules.own import linear as own_linear
+from tilecast.model.schedules.own.tiles import LINEAR_TILES
 from tilecast.model.workloads import Attention, Collective, Elementwise, Experts, FixedCost, Gemm
 
 Schedule = Callable[[Any, Gpu, KernelChoice], Iterable[Plan]]
@@ -54,8 +58,17 @@ IMPLS: dict[type, dict[str, Impl]] = {
         "ck": Impl(amd.ck_plans, AMD),
         "triton": Impl(triton.plans),
         "unfused": Impl(unfused.plans),
+        "naive": Impl(own_attention.naive_plans, NVIDIA),
+        "tiled": Impl(own_attention.tiled_plans, NVIDIA),
+        "mma": Impl(own_attention.mma_plans, NVIDIA),
+        "wgmma": Impl(own_attention.wgmma_plans, ("hopper",)),
+        **{name: Impl(partial(own_attention.decode_plans, name)) for name in own_attention.DECODE_IMPLS},
     },
-    Gemm: {"cublas": Impl(gemm.plans, NVIDIA), "hipblaslt": Impl(gemm.plans, AMD)},
+    Gemm: {
+        "cublas": Impl(gemm.plans, NVIDIA),
+        "hipblaslt": Impl(gemm.plans, AMD),
+        **{name: Impl(partial(own_linear.plans, name)) for name in LINEAR_TILES},
+    },
     Elementwise: {"elementwise": Impl(elementwise.plans)},
     Experts: {"aiter": Impl(experts.tuned_plans, ("cdna3",)), "triton": Impl(experts.triton_plans)},
     FixedCost: {"engine": Impl(fixed_cost.plans)},

@@ -1,0 +1,11 @@
+"""Attention and linear kernels in numba.cuda, on torch's CUDA tensors and its current stream."""
+
+from importlib.util import find_spec
+
+if find_spec("numba_cuda") is None:
+    raise ImportError("tilecast's kernels need numba-cuda: pip install 'tilecast[gpu]'")
+
+from tilecast.kernels import reference
+from tilecast.kernels.calls import UnifiedMaxResult, attention, linear, rope_attention, unified_max_attention
+
+__all__ = ["UnifiedMaxResult", "attention", "linear", "reference", "rope_attention", "unified_max_attention"]

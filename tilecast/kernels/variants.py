@@ -1,0 +1,27 @@
+"""Every variant of every kernel that the public calls can launch."""
+
+from tilecast.kernels import combine, flash_mma, flash_wgmma, flat_gemm, gemv, naive, rope, split_kv, tiled
+from tilecast.kernels.compiler import HOPPER, PTX_TYPES, Capability, Kernel, cached_cubin
+from tilecast.model.schedules.own.tiles import ATTENTION_TILES, HEAD_DIMS, LINEAR_TILES, CombineTiles
+
+
+def variants(capability: Capability) -> list[Kernel]:
+    """Those that take longest to compile come first."""
+    decode_modes = ((True, False), (False, True), (False, False))
+    return [
+        *(split_kv.build(tiles, *mode) for mode in decode_modes for tiles in ATTENTION_TILES["split-kv"]),
+        *(flash_wgmma.build(tiles) for tiles in ATTENTION_TILES["wgmma"] if capability == HOPPER),
+        *map(flash_mma.build, ATTENTION_TILES["mma"]),
+        *map(tiled.build, ATTENTION_TILES["tiled"]),
+        *(kernel for tiles in ATTENTION_TILES["naive"] for kernel in naive.build(tiles)),
+        *map(flat_gemm.build, LINEAR_TILES["flat"] + LINEAR_TILES["flat-double"]),
+        *map(gemv.build, LINEAR_TILES["gemv"]),
+        *(combine.build(CombineTiles(head_dim)) for head_dim in HEAD_DIMS),
+        *map(rope.build, HEAD_DIMS),
+    ]
+
+
+def compile_variant(capability: Capability, index: int) -> None:
+    """Fills the cache for one variant. It goes by number because closures cannot cross between processes."""
+    for dtype in PTX_TYPES:
+        cached_cubin(variants(capability)[index], dtype, capability)

@@ -1,0 +1,1 @@
+"""The schedules of the kernels in `tilecast.kernels`."""

@@ -1,0 +1,165 @@
+"""The tiles of tilecast's own kernels, and what a block of each needs. The kernels are built from these.
+
+Register counts are the assembler's for Hopper, rounded up to the 8 in which they are allocated.
+"""
+
+from dataclasses import dataclass
+
+from tilecast.model.launch import ceil_div
+from tilecast.model.schedules.limits import next_power_of_two
+
+WARP = 32
+WARPGROUP_ROWS = 64  # of a tile, for each four warps that issue wgmma together
+REGS_PER_SM = 65536
+HALF_BYTES = 2
+HEAD_DIMS = (64, 128)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    depth: int  # of a product: the head dim, or a linear layer's step along K
+    block_m: int  # query rows, or rows of a linear layer's input
+    block_n: int  # keys, or rows of its weight
+    warps: int
+    stages: int
+    regs: int
+
+    @property
+    def threads(self) -> int:
+        return WARP * self.warps
+
+    @property
+    def smem_bytes(self) -> int:
+        """A tile of queries, and for each stage one of keys and one of values."""
+        return HALF_BYTES * self.depth * (self.block_m + 2 * self.stages * self.block_n)
+
+
+class NaiveTiles(Tiles):
+    @property
+    def smem_bytes(self) -> int:
+        """Each thread's maximum and total, in the softmax."""
+        return 8 * self.threads
+
+
+class TiledTiles(Tiles):
+    @property
+    def smem_bytes(self) -> int:
+        """Queries as they come. Keys, values and weights in fp32."""
+        return HALF_BYTES * self.depth * self.block_m + 4 * self.block_n * (2 * self.depth + self.block_m)
+
+
+class WgmmaTiles(Tiles):
+    """One warpgroup produces. It hands most of its registers to the others, which consume."""
+
+    @property
+    def consumers(self) -> int:
+        return self.block_m // WARPGROUP_ROWS
+
+    @property
+    def consumer_regs(self) -> int:
+        return 232 if self.consumers == 2 else 160
+
+    @property
+    def producer_regs(self) -> int:
+        return self.regs - self.consumers * (self.consumer_regs - self.regs)
+
+    @property
+    def buffer_bytes(self) -> int:
+        """The output has a tile of its own, so that the next queries can arrive while it leaves."""
+        return super().smem_bytes + HALF_BYTES * self.depth * self.block_m
+
+    @property
+    def smem_bytes(self) -> int:
+        """Each buffer that the producer fills has two barriers."""
+        return self.buffer_bytes + 16 * (1 + 2 * self.stages)
+
+    def pairs(self, heads: int, q_len: int, kv_len: int, causal: bool, sms: int) -> bool:
+        """Whether blocks take query tiles two at a time, a long with a short, to even out their work."""
+        return causal and 2 * q_len > kv_len and heads * ceil_div(q_len, self.block_m) > sms
+
+
+class GemvTiles(Tiles):
+    """A stage is one 16-byte load in flight, by each thread from each row of the weight."""
+
+    @property
+    def smem_bytes(self) -> int:
+        """Each warp's sums."""
+        return 4 * self.warps * self.block_m * self.block_n
+
+
+class FlatTiles(Tiles):
+    @property
+    def smem_bytes(self) -> int:
+        return HALF_BYTES * self.stages * self.depth * (self.block_m + self.block_n)
+
+
+@dataclass(frozen=True)
+class CombineTiles:
+    """Several lanes may share four columns of a row, each with its own splits."""
+
+    head_dim: int
+    threads: int = 128
+    loads: int = 8  # splits that a lane has in flight
+    regs: int = 80
+
+    def lanes_sharing(self, splits: int) -> int:
+        return min(WARP, next_power_of_two(ceil_div(splits, self.loads)))
+
+    def blocks(self, rows: int, splits: int) -> int:
+        return ceil_div(rows * self.head_dim // 4 * self.lanes_sharing(splits), self.threads)
+
+
+_DECODE = (
+    Tiles(128, 16, 128, 8, 2, 144),
+    Tiles(128, 16, 64, 4, 2, 144),
+    Tiles(128, 16, 32, 2, 3, 144),
+    Tiles(64, 16, 256, 8, 2, 112),
+    Tiles(64, 16, 128, 4, 2, 112),
+    Tiles(64, 16, 64, 4, 3, 96),
+)
+# Head dim, block_m, block_n, warps, stages and registers.
+ATTENTION_TILES: dict[str, tuple[Tiles, ...]] = {
+    "naive": (NaiveTiles(128, 1, 128, 4, 1, 40), NaiveTiles(64, 1, 64, 2, 1, 40)),
+    "tiled": (TiledTiles(128, 64, 16, 2, 1, 208), TiledTiles(64, 64, 16, 2, 1, 128)),
+    "mma": (
+        Tiles(128, 128, 64, 4, 1, 255),
+        Tiles(128, 128, 32, 4, 1, 255),
+        Tiles(128, 64, 64, 4, 1, 168),
+        Tiles(128, 64, 128, 4, 1, 255),
+        Tiles(64, 128, 64, 4, 1, 255),
+        Tiles(64, 128, 128, 4, 1, 255),
+        Tiles(64, 64, 64, 4, 1, 128),
+        Tiles(64, 64, 128, 4, 1, 168),
+    ),
+    "wgmma": (
+        WgmmaTiles(128, 128, 128, 12, 2, 168),
+        WgmmaTiles(128, 128, 64, 12, 3, 168),
+        WgmmaTiles(64, 128, 128, 12, 2, 168),
+        WgmmaTiles(64, 192, 128, 16, 2, 128),
+    ),
+    "split-kv": _DECODE,
+    "unified-max": _DECODE,
+}
+GEMV_TILES = tuple(
+    GemvTiles(4096, rows, 4, 8, 2, regs) for rows, regs in ((1, 64), (2, 80), (4, 104), (8, 128))
+)
+# K step, block_m, block_n, warps and registers. Of those with rows enough, the first that fits is used.
+_FLAT = (
+    (1024, 8, 16, 8, 56),
+    (512, 8, 16, 4, 56),
+    (512, 16, 32, 4, 80),
+    (512, 32, 32, 4, 104),
+    (256, 64, 32, 4, 152),
+    (256, 64, 16, 4, 128),
+    (128, 64, 16, 2, 128),
+)
+LINEAR_TILES: dict[str, tuple[Tiles, ...]] = {
+    "gemv": GEMV_TILES,
+    "flat": tuple(FlatTiles(k, m, n, warps, 1, regs) for k, m, n, warps, regs in _FLAT),
+    "flat-double": tuple(FlatTiles(k, m, n, warps, 2, regs) for k, m, n, warps, regs in _FLAT),
+}
+
+
+def choices(impl: str, head_dim: int) -> tuple[Tiles, ...]:
+    """The tiles that an attention kernel is built with."""
+    return tuple(tiles for tiles in ATTENTION_TILES[impl] if tiles.depth == head_dim)
