@@ -1,4 +1,6 @@
 import random
+from collections import Counter
+from statistics import mean
 
 import pytest
 
@@ -46,12 +48,20 @@ def test_one_token_reads_only_its_experts():
 
 
 def test_tp_narrows_the_experts_and_ep_shares_them_out():
-    whole, narrowed, shared = (
-        tilecast.experts(gpu="h100", tokens=512, **QWEN, **split).workload
-        for split in ({}, {"tp": 4}, {"ep": 4})
-    )
-    assert narrowed.weight_bytes == shared.weight_bytes == pytest.approx(whole.weight_bytes / 4)
-    assert (narrowed.rows, shared.rows) == (512 * 8, 512 * 2)
+    def layer(**split):
+        return tilecast.experts(gpu="h100", tokens=512, routing="balanced", **QWEN, **split).workload
+
+    assert layer(tp=4).weight_bytes == layer(ep=4).weight_bytes == layer().weight_bytes / 4
+    assert (layer(tp=4).rows, layer(ep=4).rows) == (512 * 8, 512 * 2)
+
+
+@pytest.mark.parametrize(("tokens", "ep"), [(4, 8), (32, 2), (32, 8), (64, 32)])
+def test_expert_parallelism_waits_for_the_busiest_gpu(tokens, ep):
+    draw, busiest = random.Random(0), []
+    for _ in range(100):
+        touched = {expert for _ in range(tokens) for expert in draw.sample(range(256), 8)}
+        busiest.append(max(Counter(expert % ep for expert in touched).values()))
+    assert Experts(tokens, **DEEPSEEK, ep=ep).touched == pytest.approx(mean(busiest), rel=0.06)
 
 
 def test_a_layer_too_large_to_deploy_runs_untuned_tiles():

@@ -40,7 +40,15 @@ def row_tiles(routing: str, tokens: int, experts: int, topk: int, block_m: int) 
         tiles += experts * (share := above(filled))
         if share < 1e-3:
             break
-    return max(tiles, topk * ceil_div(tokens, block_m) if tokens <= block_m else rows / block_m)
+    return max(tiles, rows / min(tokens, block_m))
+
+
+def busiest_share(routing: str, total: float, gpus: int, most: float = math.inf) -> float:
+    """How many of `total` rows or experts the busiest of some GPUs can expect, if each can hold `most`."""
+    mean = total / gpus
+    variance = 0.0 if routing == "balanced" else mean * max(0.0, 1 - mean / most) * (1 - 1 / gpus)
+    # The largest of n normal draws lies about sqrt(ln n) deviations out, for as many GPUs as share a layer.
+    return max(1.0, min(most, total, mean + math.sqrt(variance * math.log(gpus))))
 
 
 def _binomial(tokens: int, chance: float) -> Callable[[int], float]:

@@ -4,11 +4,12 @@ Each has useful `flops`, the `min_bytes` that any kernel must move, and the `kin
 """
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from tilecast.errors import InputError, require_choice, require_sizes
 from tilecast.model.dtypes import ELEMENT_BYTES, output_bytes
-from tilecast.model.routing import parse_routing, row_tiles
+from tilecast.model.routing import busiest_share, parse_routing, row_tiles
 
 COLLECTIVES = ("allreduce", "allgather", "reducescatter", "alltoall", "send")
 PHASES = ("prefill", "decode", "backward")
@@ -179,7 +180,7 @@ class Elementwise:
 
 @dataclass(frozen=True)
 class Experts:
-    """The routed experts of one layer, on one of `ep` GPUs that each hold a share of them.
+    """The routed experts of one layer, on the busiest of `ep` GPUs that each hold a share of them.
 
     `tokens` counts those of all `ep` GPUs, and `inter` is the width of an expert that this GPU holds.
     """
@@ -206,19 +207,24 @@ class Experts:
     def kind(self) -> str:
         return "16-bit" if ELEMENT_BYTES[self.weight_dtype] == 2 else self.weight_dtype
 
-    @property
+    @cached_property
     def rows(self) -> float:
-        """Pairs of a token and one of this GPU's experts. The step waits for a GPU that has some."""
-        return max(1.0, self.tokens * self.topk / self.ep)
+        """Pairs of a token and one of this GPU's experts."""
+        return busiest_share(self.routing, self.tokens * self.topk, self.ep)
 
-    @property
+    @cached_property
     def touched(self) -> float:
         """This GPU's experts that get a token, and so have their weights read."""
-        return self.row_tiles(self.tokens)
+        return busiest_share(self.routing, self._all_tiles(self.tokens), self.ep, self.experts / self.ep)
 
     def row_tiles(self, block_m: int) -> float:
         """Tiles of rows, once each expert's are padded to a multiple of `block_m`."""
-        return max(1.0, row_tiles(self.routing, self.tokens, self.experts, self.topk, block_m) / self.ep)
+        return max(
+            self.touched * self._all_tiles(block_m) / self._all_tiles(self.tokens), self.rows / block_m
+        )
+
+    def _all_tiles(self, block_m: int) -> float:
+        return row_tiles(self.routing, self.tokens, self.experts, self.topk, block_m)
 
     @property
     def flops(self) -> float:
