@@ -4,6 +4,7 @@ import pytest
 
 import tilecast
 from tilecast.model import explain, what_if
+from tilecast.model.gap import gap, step_gap
 
 GQA = {"q_heads": 32, "kv_heads": 8, "head_dim": 128}
 CALLS = [
@@ -23,7 +24,7 @@ CALLS = [
 @pytest.mark.parametrize("call", CALLS)
 def test_the_gap_leads_from_the_ideal_to_the_estimate(call, gpu):
     estimate = call(gpu=gpu)
-    terms = explain.gap(estimate)
+    terms = gap(estimate)
     assert terms[0] == ("ideal", estimate.ideal_us)
     assert sum(term.time_us for term in terms) == pytest.approx(estimate.time_us)
     negative = {name for name, time_us in terms if time_us < -0.02 * estimate.time_us}
@@ -33,7 +34,7 @@ def test_the_gap_leads_from_the_ideal_to_the_estimate(call, gpu):
 @pytest.mark.parametrize("call", [tilecast.decode, tilecast.prefill])
 def test_a_steps_gap_and_shares_add_up(call):
     step = call("mixtral-8x7b", gpu="h100", tp=2, batch=4, engine="vllm")
-    terms = dict(explain.step_gap(step))
+    terms = dict(step_gap(step))
     assert terms["ideal"] == pytest.approx(step.ideal_us)
     assert sum(terms.values()) == pytest.approx(step.time_us)
     shares = explain.shares(step, ["attention"])
@@ -45,7 +46,7 @@ def test_an_unsplit_decode_loses_its_time_to_idle_sms_and_splits_are_the_remedy(
     ask = partial(tilecast.attention, gpu="h100", **GQA, kv_len=32768, impl="fa2", splits=1)
     estimate = ask()
     assert explain.cause(estimate) == "8 of 132 SMs have work"
-    assert max(explain.gap(estimate), key=lambda term: term.time_us).name == "idle SMs and the last wave"
+    assert max(gap(estimate), key=lambda term: term.time_us).name == "idle SMs and the last wave"
     remedy = what_if.remedy(ask, estimate)
     splits = int(remedy.change.removesuffix(" splits"))
     assert remedy.speedup == estimate.time_us / ask(splits=splits).time_us > 4

@@ -55,6 +55,14 @@ def test_other_rows_settle_what_a_point_means():
     assert "could be 1250 or a fraction" in str(rows_of(table.format("7"))[0].error)
 
 
+@pytest.mark.parametrize(
+    ("cells", "m"),
+    [('"1,000",1.5', 1000), ("1.000,1.5", 1), ('1.000,"1,5"', 1000), ('"1,000,000","1,5"', 10**6)],
+)
+def test_a_whole_number_that_ends_in_three_zeros(cells, m):
+    assert rows_of(f"n,k,m,time_us\n1,1,{cells}")[0].arguments["m"] == m
+
+
 def test_empty_cells_leave_the_defaults():
     [row] = rows_of(f"{HEADER},window\n,32,128,4096,,n/a,NaN")
     assert (row.gpu, row.arguments, row.measured) == (

@@ -96,7 +96,7 @@ def test_units_are_binary(count, unit, space):
 
 
 @seeded
-@given(st.floats(allow_nan=False, allow_infinity=False))
+@given(st.floats(1e-29, 1e29) | st.floats(-1e29, -1e-29))
 def test_a_number_reads_back(number):
     assert parse_number(repr(number)) == number
 

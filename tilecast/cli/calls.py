@@ -17,9 +17,11 @@ from tilecast.cli.summary import (
 )
 from tilecast.cli.terminal import say
 from tilecast.model import explain, what_if
-from tilecast.model.estimate import Estimate, TimedLaunch
+from tilecast.model.estimate import Estimate
 from tilecast.model.explain import gpu_label
 from tilecast.model.occupancy import Occupancy
+from tilecast.model.schedules.choice import TILE_OPTIONS
+from tilecast.model.timing import TimedLaunch
 from tilecast.model.what_if import Ask
 from tilecast.model.workloads import Attention, Gemm
 from tilecast.readable import counted, duration, listed, size
@@ -27,9 +29,19 @@ from tilecast.tables.kinds import ATTENTION, GEMM, OCCUPANCY, SIMULATED
 from tilecast.tables.sweep import Sweep
 
 COLUMNS = (
-    *("time_us", "bound", "impl", "splits", "blocks", "waves", "low_us", "evidence", "ideal_us"),
-    *("hbm_read_bytes", "occupancy", "smem_bytes", "l2_hit_rate"),
+    "time_us",
+    "bound",
+    "impl",
+    "splits",
+    "blocks",
+    "waves",
+    "low_us",
+    "evidence",
+    "hbm_read_bytes",
+    "ideal_us",
 )
+TILE_COLUMNS = ("time_us", "bound", "smem_bytes", "regs", "occupancy", *COLUMNS[2:])
+SIMULATED_COLUMNS = ("time_us", "simulated_us", "hbm_read_bytes", "simulated_hbm_read_bytes", *COLUMNS[1:6])
 LIMITS = {"warps": "warp slots", "regs": "registers", "smem": "shared memory", "blocks": "block slots"}
 
 
@@ -49,10 +61,10 @@ def attention(
     tilecast attention --batch 1,8,32 --q-heads 32 --kv-heads 8 --head-dim 128 --kv-len 8k
     """
     if simulate:
-        columns = ("time_us", "simulated_us", "hbm_read_bytes", "simulated_hbm_read_bytes", *COLUMNS[1:6])
-        respond(Page(SIMULATED, columns, _show_simulated, working.kernel), sweep, view)
+        respond(Page(SIMULATED, SIMULATED_COLUMNS, _show_simulated, working.kernel), sweep, view)
     else:
-        respond(Page(ATTENTION, COLUMNS, _show_kernel, working.kernel), sweep, view)
+        columns = TILE_COLUMNS if sweep.axes.keys() & TILE_OPTIONS else COLUMNS
+        respond(Page(ATTENTION, columns, _show_kernel, working.kernel), sweep, view)
 
 
 @sweeps(GEMM.defaults)

@@ -7,12 +7,13 @@ import typer
 
 from tilecast.cli.columns import print_records
 from tilecast.cli.options import FormatOption, GpuOption, SetOption, View, parse_sweep
-from tilecast.cli.respond import borrowings, write_records
+from tilecast.cli.respond import write_records
 from tilecast.cli.summary import print_facts
 from tilecast.cli.terminal import Styled, print_table, say
 from tilecast.hw_profiles import Gpu, gpu_names
 from tilecast.hw_profiles.figures import figures
 from tilecast.model.estimate import WEAKEST_FIRST
+from tilecast.model.explain import borrowings
 from tilecast.model.llm import Model, load_model, model_names
 from tilecast.readable import digits, metric, size
 from tilecast.tables.ranges import items_of

@@ -44,6 +44,10 @@ TITLES = {
     "gpus_needed": "GPUs",
     "meets_targets": "on target",
     "break_even_acceptance": "break-even",
+    "break_even_price": "break-even $/h",
+    "experts_touched": "experts",
+    "best_draft_len": "best length",
+    "verify_bound": "verify",
     "active_parameters": "active",
     "token_capacity": "cache tokens",
     "measured_ttft_ms": "measured",
@@ -59,6 +63,7 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
     "tokens_per_s": readable.digits,
     "smem_bytes": "{:,} B".format,
     "cost_per_mtok": readable.dollars,
+    "break_even_price": readable.dollars,
     "speedup": "{:.2f}x".format,
     "break_even_acceptance": readable.percent,
     "parameters": readable.parameters,
@@ -99,15 +104,18 @@ def print_records(
 ) -> list[str]:
     """Print the columns `keys`, with a remark after each row, and return the keys that there was room for.
 
-    While the table is too wide, it gives up the columns in `optional`, from the last.
+    Those also in `optional` are kept, in that order, only while the table fits.
     """
     remarks = remarks or [""] * len(records)
     columns = {key: [cell(key, record) for record in records] for key in keys}
     widths = {key: max(map(cell_len, [title(key), *cells])) + len(GAP) for key, cells in columns.items()}
     room = width() + len(GAP) - max(len(GAP + remark) if remark else 0 for remark in remarks)
-    for key in reversed(optional):
-        if sum(widths[shown] for shown in columns) > room:
-            columns.pop(key, None)
+    room -= sum(widths[key] for key in keys if key not in optional)
+    for key in (key for key in optional if key in widths):
+        if widths[key] <= room:
+            room -= widths[key]
+        else:
+            del columns[key]
     rows = [[*cells, remark] for *cells, remark in zip(*columns.values(), remarks, strict=True)]
     print_table([*map(title, columns), ""], list(map(_with_refusal, rows, records)))
     return list(columns)
@@ -116,16 +124,14 @@ def print_records(
 def print_constants(records: Sequence[Record], keys: Sequence[str]) -> None:
     """The columns that a table left out because they never change."""
     if keys:
-        say(
-            f"In every row: {', '.join(f'{title(key)} {cell(key, records[0])}' for key in keys)}.",
-            style="dim",
-        )
+        constants = ", ".join(f"{title(key)} {cell(key, records[0])}" for key in keys)
+        say(f"In every row: {constants}.", style="dim")
 
 
 def _with_refusal(row: list[str], record: Record) -> list[str]:
     """A row with no answer gives the reason in place of its empty cells."""
-    unlaunched = record.get("time_us", 0) is None and record.get("reason")
-    if not (why := record.get("error") or unlaunched):
+    answered = record.get("evidence") or record.get("limiter")
+    if answered or not (why := record.get("error") or record.get("reason")):
         return row
     return [*takewhile(lambda cell: cell not in (NO_VALUE, ""), row), Styled(why, "red")]
 

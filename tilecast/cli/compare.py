@@ -4,15 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tilecast.cli.columns import label, print_records
-from tilecast.cli.generate import print_steps, requests_fact
+from tilecast.cli.generate import print_steps
 from tilecast.cli.options import View, sweeps
-from tilecast.cli.respond import borrowings, print_warnings, write_records
+from tilecast.cli.respond import print_warnings, write_records
 from tilecast.cli.summary import print_facts
-from tilecast.cli.terminal import Styled, progress, say
+from tilecast.cli.terminal import Styled, progress, say, say_heading
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
 from tilecast.model import llm
-from tilecast.model.explain import gpu_label
+from tilecast.model.explain import borrowings, gpu_label, requests_fact
 from tilecast.model.llm import Choice, Comparison
 from tilecast.readable import dollars, listed
 from tilecast.tables.answers import choice_records, ranked
@@ -24,22 +24,12 @@ from tilecast.tables.sweep import Sweep
 GPUS = "a100,h100,mi300x"
 MAX_COMPARISONS = 1000  # each searches hundreds of set-ups
 MAX_VERDICTS = 12
-COLUMNS = (
-    *(
-        "gpu",
-        "layout",
-        "batch",
-        "meets_targets",
-        "ttft_ms",
-        "tpot_ms",
-        "tokens_per_s_per_gpu",
-        "cost_per_mtok",
-    ),
-    *("gpus_needed", "evidence"),
-)
+SET_UP = ("gpu", "set", "layout", "batch", "meets_targets", "ttft_ms", "tpot_ms")
+MERITS = ("tokens_per_s_per_gpu", "cost_per_mtok", "break_even_price", "gpus_needed", "evidence")
+OPTIONAL = ("gpus_needed", "evidence", "break_even_price", "ttft_ms")
 
 
-@sweeps(defaults_of(llm.compare), gpu=GPUS)
+@sweeps(defaults_of(llm.compare), gpu=GPUS, without=("keep_going", "plot"))
 def compare(sweep: Sweep, view: View) -> None:
     """Find the best set-up on each GPU, and rank the GPUs by throughput or cost.
 
@@ -47,28 +37,32 @@ def compare(sweep: Sweep, view: View) -> None:
 
     tilecast compare llama-3.1-70b --max-tpot-ms 40 --price a100=1.5,h100=3,mi300x=2.5
     """
+    if len(sweep) > MAX_COMPARISONS:
+        raise InputError(f"that is over the limit of {MAX_COMPARISONS:,} searches; shorten a list")
     questions, gpus = list(sweep.across_gpus()), sweep.gpus
-    if len(questions) * len(gpus) > MAX_COMPARISONS:
-        raise InputError(f"that is over the limit of {MAX_COMPARISONS:,} searches; shorten a list or `set`")
     if view.output and len(questions) > 1:
         raise InputError("-o draws one comparison; give one value of everything but `gpu` and `set`")
+    swept = [name for name in sweep.varying if name in INPUTS]
     records: list[Record] = []
-    shown: list[tuple[Record, Comparison]] = []
+    shown: dict[str, Comparison] = {}  # by label, if they are few
+    warnings: dict[str, None] = {}
     for arguments in progress(questions, len(questions), "comparing"):
         comparison = comparison_of(gpus, arguments)
         records += choice_records(comparison, arguments, view.format == "json")
-        shown += [(records[-1], comparison)] if len(questions) <= MAX_VERDICTS else []
-    if view.sort or view.top:
+        warnings |= dict.fromkeys(comparison.warnings)
+        if len(questions) <= MAX_VERDICTS:
+            shown[label(records[-1], swept)] = comparison
+    if view.ranks:
         records = ranked(records, view.sort or "rank", view.top, lambda record: record)
     if view.output:
         from tilecast import plots
 
         plots.save(plots.latency_throughput(comparison), view.output)
     if view.format == "table":
-        _print(records, shown, [name for name in sweep.varying if name in INPUTS], view)
+        _print(records, shown, swept, view.explain)
     else:
         write_records(records, view.format)
-    print_warnings(comparison.warnings)
+    print_warnings(warnings)
 
 
 def comparison_of(gpus: Sequence[Gpu], arguments: Mapping[str, Any]) -> Comparison:
@@ -78,34 +72,32 @@ def comparison_of(gpus: Sequence[Gpu], arguments: Mapping[str, Any]) -> Comparis
     return llm.compare(**{**arguments, "gpu": gpus, "price": prices})
 
 
-def _print(
-    records: list[Record], shown: list[tuple[Record, Comparison]], swept: list[str], view: View
-) -> None:
-    for record, comparison in shown:
+def _print(records: list[Record], shown: dict[str, Comparison], swept: list[str], explain: bool) -> None:
+    for name, comparison in shown.items():
         say(
-            Styled(f"{label(record, swept)}: " * bool(swept), "bold"),
-            Styled(comparison.verdict, "bold" * (not swept)),
+            *(
+                [Styled(f"{name}: ", "bold"), comparison.verdict]
+                if name
+                else [Styled(comparison.verdict, "bold")]
+            )
         )
     if shown:
         say()
     hidden = {
+        "set": "set" not in records[0],
         "meets_targets": all(record["meets_targets"] for record in records),
         "cost_per_mtok": not any(record["price"] for record in records),
+        "break_even_price": not swept or not any(record["break_even_price"] for record in records),
         "gpus_needed": not records[0]["users"],
     }
-    keys = [*swept, *(key for key in COLUMNS if not hidden.get(key))]
-    keys[len(swept) + 1 : len(swept) + 1] = ["set"] if "set" in records[0] else []
-    print_records(records, list(dict.fromkeys(keys)), ["gpus_needed", "ttft_ms", "evidence"])
-    if len(shown) == 1:
-        _print_reasons(shown[0][1])
-    for _, comparison in shown if view.explain else ():
-        for choice in comparison.choices:
-            say()
-            say(
-                f"{gpu_label(choice.gpu)}, {choice.best.deployment.layout}, batch {choice.best.batch}",
-                style="bold reverse",
-            )
-            print_steps(choice.best)
+    print_records(
+        records, [key for key in dict.fromkeys([*swept, *SET_UP, *MERITS]) if not hidden.get(key)], OPTIONAL
+    )
+    if not swept:
+        _print_reasons(shown[""])
+    for choice in (choice for comparison in shown.values() for choice in comparison.choices if explain):
+        say_heading(f"{gpu_label(choice.gpu)}, {choice.best.deployment.layout}, batch {choice.best.batch}")
+        print_steps(choice.best)
 
 
 def _print_reasons(comparison: Comparison) -> None:

@@ -7,6 +7,7 @@ from tilecast.cli.steps import print_operations
 from tilecast.cli.summary import evidence_fact, memory_fact, print_facts, say_verdict, set_up_fact, where
 from tilecast.cli.terminal import say
 from tilecast.model import explain, what_if
+from tilecast.model.gap import step_gap
 from tilecast.model.llm import Generation, Speculation
 from tilecast.model.what_if import Ask
 from tilecast.readable import counted, digits, dollars, duration, percent, span
@@ -14,8 +15,9 @@ from tilecast.tables.kinds import REQUESTS
 from tilecast.tables.sweep import Sweep
 
 COLUMNS = (
-    *("tokens_per_s", "ttft_ms", "tpot_ms", "cost_per_mtok", "fits", "speedup", "latency_s", "max_gap_ms"),
-    *("break_even_acceptance", "bound", "evidence", "gpus_needed"),
+    *("tokens_per_s", "ttft_ms", "tpot_ms", "cost_per_mtok", "gpus_needed", "fits"),
+    *("speedup", "best_draft_len", "break_even_acceptance", "verify_bound"),
+    *("max_gap_ms", "bound", "evidence", "latency_s"),
 )
 
 
@@ -27,12 +29,6 @@ def generate(sweep: Sweep, view: View) -> None:
     """
     columns = [key for key in COLUMNS if key != "gpus_needed" or "users" in sweep.axes]
     respond(Page(REQUESTS, columns, _show, _explain), sweep, view)
-
-
-def requests_fact(run: Generation) -> str:
-    chunks = f", prefilled {run.chunk_size:,} at a time" if run.chunk_size else ""
-    mode = "in steady serving" if run.mode == "serving" else "as one static batch"
-    return f"{run.input_len:,} tokens in{chunks} and {run.output_len:,} out, {mode}, with no queueing"
 
 
 def print_steps(run: Generation) -> None:
@@ -55,7 +51,7 @@ def _show(ask: Ask) -> None:
     say()
     overhead = f"; {duration(1e3 * run.overhead_ms)} of each step is fixed costs" * bool(run.overhead_ms)
     print_facts(
-        requests=requests_fact(run),
+        requests=explain.requests_fact(run),
         set_up=set_up_fact(run.deployment, f"batch {run.batch:,}", run.decode.impl),
         first_token=_ranged(run, run.ttft_ms),
         each_token=f"{_ranged(run, run.tpot_ms)}; worst gap {duration(1e3 * run.max_gap_ms)}{overhead}",
@@ -70,8 +66,8 @@ def _show(ask: Ask) -> None:
 def _explain(ask: Ask) -> None:
     run: Generation = ask()
     print_steps(run)
-    working.gap(explain.step_gap(run.prefill), "the prefill step")
-    working.gap(explain.step_gap(run.decode), "the decode step")
+    working.gap(step_gap(run.prefill), "the prefill step")
+    working.gap(step_gap(run.decode), "the decode step")
     working.doublings(ask, run.deployment.gpu)
 
 

@@ -47,8 +47,8 @@ def _verdict(held: Memory) -> str:
         beyond = f" (the model's own limit is {limit:,})" * (0 < limit < held.max_context)
         return (
             f"{name} fits on {gpus} with {size(held.free_bytes)} to spare{each}: there is room for "
-            f"{counted(held.max_batch, 'sequence')} of {held.context:,} tokens, "
-            f"or {held.batch:,} of {held.max_context:,}{beyond}."
+            f"batch {held.max_batch:,} at this context, "
+            f"or a context of {held.max_context:,} at this batch{beyond}."
         )
     if held.kv_space_bytes:
         cause = f"the cache needs {size(held.kv_bytes)} and has {size(held.kv_space_bytes)}"

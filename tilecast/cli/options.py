@@ -3,7 +3,8 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,6 +97,15 @@ class View:
         elif self.plot:
             raise InputError("`plot` needs a file to draw in; add -o FILE")
 
+    @property
+    def ranks(self) -> bool:
+        return bool(self.sort or self.top)
+
+    @property
+    def scrolls(self) -> bool:
+        """Whether rows can reach a terminal as they are made, and so show their own progress."""
+        return sys.stdout.isatty() and not self.ranks and not self.output
+
 
 @contextmanager
 def naming(name: str) -> Iterator[None]:
@@ -131,17 +141,21 @@ def _warn_of_grouping(name: str, text: str) -> None:
         note(f"warning: {flag(name)} {text} is a list; for one number, write {whole}")
 
 
-def sweeps(defaults: Mapping[str, Any], gpu: str | None = "h100") -> Callable[[Callable[..., None]], Any]:
+def sweeps(
+    defaults: Mapping[str, Any], gpu: str | None = "h100", without: Collection[str] = ()
+) -> Callable[[Callable[..., None]], Any]:
     """Give a command --gpu, --set and a flag for each input in `defaults`, which reach it as `sweep`.
 
-    A parameter called `view` becomes the flags of a View. The others stay as typer reads them.
+    A parameter called `view` becomes the flags of a View, but for those in `without`.
+    The others stay as typer reads them.
     """
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         own = dict(inspect.signature(command).parameters)
         del own["sweep"]
         takes_context = own.pop("ctx", None)
-        shown = inspect.signature(View).parameters if own.pop("view", None) else {}
+        fields = inspect.signature(View).parameters if own.pop("view", None) else {}
+        shown = {name: field for name, field in fields.items() if name not in without}
         swept = [
             *(_parameter(name, default) for name, default in defaults.items()),
             _keyword("gpu", GpuOption, [gpu] if gpu else None),

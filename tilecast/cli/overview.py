@@ -6,7 +6,7 @@ from itertools import pairwise
 from operator import itemgetter, lt
 from statistics import median
 
-from tilecast.cli.columns import cell, label, print_constants, print_records, varying
+from tilecast.cli.columns import cell, label, print_constants, print_records, title, varying
 from tilecast.cli.terminal import Styled, say
 from tilecast.model.explain import RESOURCES
 from tilecast.readable import listed, percent
@@ -20,7 +20,7 @@ SUBJECTS = {
     "max_batch": "The largest batch",
     "occupancy": "Occupancy",
 }
-MARKED = ("bound", "splits", "limiter", "fits")
+MARKED = ("bound", "verify_bound", "splits", "limiter", "fits")
 MAX_NAMED = 3
 CLIFF = 0.1  # a rise in time that stands out by this much from the sweep's usual step
 
@@ -120,12 +120,12 @@ def _marks(records: Sequence[Record], swept: Sequence[str]) -> list[str]:
     for before, after in pairwise(records):
         keys = [key for key in MARKED if key not in swept and None not in (before.get(key), after.get(key))]
         changed = varying((before, after), keys) if _is_along(before, after, swept) else []
-        marks.append(Styled(f"< {', '.join(changed)}", "magenta") if changed else "")
+        marks.append(Styled(f"< {', '.join(map(title, changed))}", "magenta") if changed else "")
     return marks
 
 
 def _same_work(swept: Sequence[str]) -> bool:
-    return not any(name in INPUTS and INPUTS[name].section == "Shape" for name in swept)
+    return not any(INPUTS[name].section == "Shape" for name in swept if name in INPUTS and name != "model")
 
 
 def _is_along(before: Record, after: Record, swept: Sequence[str]) -> bool:

@@ -1,6 +1,5 @@
 """`predict`: every row of a table."""
 
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
@@ -9,9 +8,10 @@ import typer
 
 from tilecast.cli.columns import print_constants, print_records, varying
 from tilecast.cli.options import View, sweeps
-from tilecast.cli.respond import batches, borrowings, print_warnings, write_records
+from tilecast.cli.respond import batches, print_warnings, write_records
 from tilecast.cli.terminal import note, progress, say
 from tilecast.errors import InputError
+from tilecast.model.explain import borrowings
 from tilecast.readable import counted, listed
 from tilecast.tables.answers import ranked
 from tilecast.tables.cells import TIMES
@@ -23,9 +23,10 @@ from tilecast.tables.sweep import Sweep
 
 MICROSECONDS = dict(zip(TIMES, (1, 1e6, 1e3, 1e3), strict=True))
 OCCUPANCY = ("blocks_per_sm", "occupancy", "limiter")
+EXTRAS = ("bound", "fits", "tokens_per_s", "evidence")
 
 
-@sweeps({}, gpu=None)
+@sweeps({}, gpu=None, without=("explain", "plot"))
 def predict(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A CSV table, or - for standard input.")],
     sweep: Sweep,
@@ -35,14 +36,10 @@ def predict(
 
     The columns are the flags' names with underscores. --gpu fills in for a missing gpu column.
     """
-    if view.explain:
-        raise InputError("`explain` is for one answer; give the row's values to its own command")
     with open_table(file) as table:
         filling = Filling(table, sweep.axes, view.format == "json", view.keep_going)
-        # Rows that scroll by on a terminal are their own progress.
-        streams = sys.stdout.isatty() and not (view.sort or view.top)
-        records: Iterable[Record] = filling if streams else progress(filling, None)
-        if view.sort or view.top:
+        records: Iterable[Record] = filling if view.scrolls else progress(filling, None)
+        if view.ranks:
             records = ranked(records, view.sort or table.kind.best_first, view.top, lambda record: record)
         if view.output:
             _draw(records := list(records), view.output)
@@ -58,12 +55,11 @@ def predict(
 def _draw(records: Sequence[Record], path: Path) -> None:
     from tilecast import plots
 
-    pairs = [
-        (record["gpu"], record.get("impl") or "", us * record[time], us * record[f"measured_{time}"])
-        for record in records
-        if record.get("error_pct") is not None
-        for time, us in [next(pair for pair in MICROSECONDS.items() if record.get(f"measured_{pair[0]}"))]
-    ]
+    pairs = []
+    for record in (record for record in records if record.get("error_pct") is not None):
+        time = next(key for key in TIMES if record.get(f"measured_{key}"))
+        times_us = (MICROSECONDS[time] * record[key] for key in (time, f"measured_{time}"))
+        pairs.append((record["gpu"], record.get("impl") or "", *times_us))
     if not pairs:
         raise InputError(f"-o draws predicted against measured, so the table needs {listed(TIMES, 'or')}")
     gpus, impls, predicted_us, measured_us = zip(*pairs, strict=True)
@@ -88,18 +84,10 @@ def _print_page(filling: Filling, page: Sequence[Record]) -> None:
     changing = varying(page, inputs) or [key for key in inputs if page[0][key] is not None]
     main = [key for key in (*reversed(TIMES), "error_pct") if key in keys] or OCCUPANCY
     results = [key for name in main for key in (name, f"measured_{name}") if key in keys]
-    extra = [
-        key for key in ("bound", "fits", "tokens_per_s", "evidence") if key in filling.table.kind.results
-    ]
-    extra += [
-        column.key for column in columns if column.role == "other" and column.key not in (*results, *extra)
-    ]
-    # What gives way, from the last: the extras, the measurements, and then inputs that are words.
-    words = [
-        key
-        for key in changing
-        if key not in ("gpu", "model") and not (key in INPUTS and INPUTS[key].is_number)
-    ]
+    others = [column.key for column in columns if column.role == "other"]
+    extra = [key for key in dict.fromkeys([*EXTRAS, *others]) if key in keys and key not in results]
+    # Room goes first to the inputs that are words, then to the measurements, and last to the extras.
+    words = [key for key in changing if key in INPUTS and key != "model" and not INPUTS[key].is_number]
     optional = [*words, *(key for key in results if key not in main), *extra]
     shown = print_records(page, [*changing, *results, *extra], optional)
     print_constants(page, [key for key in inputs if key not in changing and page[0][key] is not None])

@@ -9,9 +9,9 @@ from operator import attrgetter
 from tilecast.cli import overview
 from tilecast.cli.columns import label
 from tilecast.cli.options import View
-from tilecast.cli.terminal import note, progress, say
+from tilecast.cli.terminal import note, progress, say, say_heading
 from tilecast.errors import InputError
-from tilecast.hw_profiles import Gpu
+from tilecast.model.explain import borrowings
 from tilecast.model.what_if import Ask
 from tilecast.tables import records
 from tilecast.tables.answers import Answer, Warnings, answer, flat_keys, ranked
@@ -43,15 +43,15 @@ class Page:
 
 def respond(page: Page, sweep: Sweep, view: View) -> None:
     warnings = Warnings()
+    points = sweep if view.scrolls and view.format != "table" else progress(sweep, len(sweep))
     answers: Iterable[Answer] = (
-        warnings.noted(answer(page.kind, point, view.format == "json", view.keep_going))
-        for point in progress(sweep, len(sweep))
+        warnings.noted(answer(page.kind, point, view.format == "json", view.keep_going)) for point in points
     )
     if view.explain and (count := min(len(sweep), view.top or len(sweep))) > MAX_EXPLAINED:
         raise InputError(
             f"`explain` takes up to {MAX_EXPLAINED} answers, not {count:,}; add `top` to pick some"
         )
-    if view.sort or view.top:
+    if view.ranks:
         answers = ranked(answers, view.sort or page.kind.best_first, view.top, attrgetter("record"))
     if view.output:
         from tilecast.cli import drawing
@@ -86,11 +86,6 @@ def print_warnings(warnings: Iterable[str]) -> None:
         note(f"warning: {warning}")
 
 
-def borrowings(gpus: Iterable[Gpu]) -> Iterator[str]:
-    for name, lender in {gpu.name: gpu.borrowed_from for gpu in gpus if gpu.borrowed_from}.items():
-        yield f"{name} has no measurements of its own; its efficiencies are borrowed from {lender}."
-
-
 def _with_working(page: Page, one: Answer) -> Record:
     ask = page.ask(one)
     return one.record | {"working": ask and records.working(ask, one.point.gpu)}
@@ -100,7 +95,7 @@ def _print(page: Page, answers: list[Answer], swept: list[str], view: View) -> N
     few = answers if len(answers) <= MAX_EXPLAINED else []
     asks = {label(one.record, swept): ask for one in few if (ask := page.ask(one))}
     if swept:
-        overview.print_sweep(answers, swept, page.columns, in_order=not (view.sort or view.top))
+        overview.print_sweep(answers, swept, page.columns, in_order=not view.ranks)
         if page.side_by_side and 0 < len(asks) <= MAX_SIDE_BY_SIDE and not view.explain:
             page.side_by_side(asks)
     elif asks:
@@ -113,8 +108,7 @@ def _print(page: Page, answers: list[Answer], swept: list[str], view: View) -> N
     _print_assumptions(answers)
     for name, ask in asks.items() if view.explain else ():
         if swept:
-            say()
-            say(f" {name} ", style="bold reverse")
+            say_heading(name)
             page.show(ask)
         if page.explain:
             page.explain(ask)

@@ -17,6 +17,7 @@ from tilecast.cli.summary import (
 )
 from tilecast.cli.terminal import Styled, bar, print_table, say, table_width, width
 from tilecast.model import explain, what_if
+from tilecast.model.gap import step_gap
 from tilecast.model.llm import Step
 from tilecast.model.what_if import Ask
 from tilecast.readable import digits, duration, listed, percent
@@ -24,15 +25,8 @@ from tilecast.tables.kinds import DECODE, PREFILL, Kind
 from tilecast.tables.sweep import Sweep
 
 COLUMNS = (
-    "time_us",
-    "tokens_per_s",
-    "bound",
-    "fits",
-    "low_us",
-    "evidence",
-    "ideal_us",
-    "impl",
-    "hbm_read_bytes",
+    *("time_us", "tokens_per_s", "bound", "fits", "experts_touched", "low_us", "evidence"),
+    *("hbm_read_bytes", "ideal_us", "impl"),
 )
 LEAST_SHARE = 0.01  # operations with less of the time than this are listed together
 
@@ -86,6 +80,9 @@ def _show(ask: Ask) -> None:
     say()
     print_facts(
         set_up=set_up_fact(step.deployment, f"batch {step.batch:,}", f"context {step.context:,}", step.impl),
+        experts=f"a GPU reads {touched:.3g} in each layer, on average"
+        if (touched := explain.experts_touched(step))
+        else "",
         time=time_fact(step),
         rate=rate_fact(step),
         memory=memory_fact(step.memory),
@@ -97,7 +94,7 @@ def _explain(ask: Ask) -> None:
     step: Step = ask()
     working.step_launches(step)
     working.resources(step.busy_us, step.traffic, step.time_us)
-    working.gap(explain.step_gap(step))
+    working.gap(step_gap(step))
     working.doublings(ask, step.deployment.gpu)
 
 
@@ -117,16 +114,19 @@ def _side_by_side(asks: dict[str, Ask]) -> None:
     if table_width(header, filled) <= width():
         say()
         print_table(header, filled)
-    doubts: dict[str, list[str]] = {}
-    for label, step in steps.items():
-        if step.evidence == "extrapolated":
-            doubts.setdefault(listed(step.weakest), []).append(label)
-    if doubts:
+    _print_doubts(steps.values())
+
+
+def _print_doubts(steps: Iterable[Step]) -> None:
+    """Name what is extrapolated on each GPU. After --set everything is, which needs no saying."""
+    gpus: dict[str, dict[str, None]] = {}
+    for step in steps:
+        if step.evidence == "extrapolated" and not step.deployment.gpu.overrides:
+            gpus.setdefault(step.deployment.gpu.name, {}).update(dict.fromkeys(step.weakest))
+    if gpus:
         say()
-        unchecked = "; nor ".join(
-            f"{operations} for {listed(labels)}" for operations, labels in doubts.items()
-        )
-        say(f"No timing checks {unchecked}.", style="dim")
+    for name, operations in gpus.items():
+        say(f"No timing on {name} checks {listed(list(operations), 'or')}.", style="dim")
 
 
 def _worth_listing(steps: Iterable[Step]) -> list[str]:

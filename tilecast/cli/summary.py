@@ -6,9 +6,10 @@ from tilecast.cli.options import flag
 from tilecast.cli.terminal import Styled, printable, say
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Evidence
-from tilecast.model.estimate import Estimate, Traffic
+from tilecast.model.estimate import Estimate
 from tilecast.model.explain import EVIDENCE, gpu_label
 from tilecast.model.llm import Deployment, Memory, Step
+from tilecast.model.resources import Traffic
 from tilecast.model.what_if import WhatIf
 from tilecast.readable import duration, metric, percent, size, span
 
@@ -69,9 +70,11 @@ def memory_fact(memory: Memory) -> str:
     held += " a GPU" * (memory.deployment.gpus > 1)
     if memory.fits:
         return f"{held}; up to batch {memory.max_batch:,} fits"
-    return Styled(f"does not fit: {held} are {size(-memory.free_bytes)} too much; {fixes(memory)}", "yellow")
+    return Styled(
+        f"does not fit: {held} are {size(-memory.free_bytes)} too much; {fixes(memory, 2)}", "yellow"
+    )
 
 
-def fixes(memory: Memory) -> str:
+def fixes(memory: Memory, most: int | None = None) -> str:
     """Each change that would make it fit, cheapest first, with arguments as flags."""
-    return InputError("; or ".join(memory.fixes)).spelled(flag)
+    return InputError("; or ".join(memory.fixes[:most])).spelled(flag)

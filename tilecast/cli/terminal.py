@@ -50,6 +50,12 @@ def say(*parts: str, style: str = "", indent: str = "") -> None:
         indent = " " * len(indent)
 
 
+def say_heading(text: str) -> None:
+    """Opens one of several answers."""
+    say()
+    say(f"== {text} ==", style="bold cyan")
+
+
 def note(message: str) -> None:
     """One line on standard error, after whatever has been printed."""
     sys.stdout.flush()

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from tilecast.cli.terminal import bar, print_table, say
 from tilecast.hw_profiles import Gpu
 from tilecast.model import explain, what_if
-from tilecast.model.estimate import Busy, Estimate, Traffic
+from tilecast.model import gap as gaps
+from tilecast.model.estimate import Estimate
 from tilecast.model.llm import Generation, Step
 from tilecast.model.occupancy import Occupancy
+from tilecast.model.resources import Busy, Traffic
 from tilecast.model.what_if import Ask
 from tilecast.readable import duration, listed, percent, size
 from tilecast.tables.records import simulated
@@ -31,7 +33,7 @@ def kernel(ask: Ask) -> None:
         f"Blocks of the {estimate.main.launch.kernel} that an SM can hold",
     )
     resources(estimate.busy_us, estimate.traffic, estimate.time_us)
-    gap(explain.gap(estimate))
+    gap(gaps.gap(estimate))
     doublings(ask, estimate.gpu)
 
 
@@ -131,7 +133,7 @@ def resources(busy: Busy, traffic: Traffic, time_us: float) -> None:
     )
 
 
-def gap(terms: Sequence[explain.Term], whole: str = "the estimate") -> None:
+def gap(terms: Sequence[gaps.Term], whole: str = "the estimate") -> None:
     total_us = sum(term.time_us for term in terms)
     rows = [
         [name, "+" * (i > 0 and us > 0) + duration(us), bar(us / total_us)]

@@ -1,14 +1,16 @@
-"""Why an estimate is what it is: its cause, and the terms between it and the ideal."""
+"""Why an estimate is what it is, and what it rests on, in words."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from operator import itemgetter
 from typing import NamedTuple
 
 from tilecast.hw_profiles import Evidence, Gpu
 from tilecast.model.dtypes import peak_flops
-from tilecast.model.estimate import Bound, Busy, Estimate, TimedLaunch, Traffic
+from tilecast.model.estimate import Estimate
 from tilecast.model.llm import Generation, Operation, Step
+from tilecast.model.resources import Bound
+from tilecast.model.workloads import Experts
 from tilecast.readable import counted, metric, percent, size
 
 RESOURCES: dict[Bound, str] = {
@@ -26,18 +28,8 @@ EVIDENCE: dict[Evidence, str] = {
     "published": "checked against other people's timings on this GPU",
     "extrapolated": "no timing on this GPU checks it",
 }
-OVERHEADS = {  # a step's groups of operations that its ideal leaves out
-    "elementwise": "element-wise kernels",
-    "communication": "communication",
-    "engine": "the engine's fixed costs",
-}
-POWER_LIMIT, THE_REST = "power limit", "the rest"
+THE_REST = "the rest"
 STARVED = 0.6  # a launch that has work for less than this share of the SMs is worth remarking on
-
-
-class Term(NamedTuple):
-    name: str
-    time_us: float
 
 
 class Share(NamedTuple):
@@ -69,25 +61,6 @@ def cause(estimate: Estimate) -> str:
     return f"bound by {RESOURCES[bound]}" + (f" {pace}{tail}" if estimate.flops else "")
 
 
-def gap(estimate: Estimate) -> list[Term]:
-    """Terms that add up to `time_us`, of which the first is `ideal_us`."""
-    own = [timed for timed in estimate.launches if timed.tensor_us] or [estimate.main]
-    busy = Busy.total(timed.busy_us for timed in own)
-    running_us = sum(timed.time_us for timed in own) - busy.launch
-    terms = _limiting_resource(estimate, own, busy)
-    left_us = running_us - sum(term.time_us for term in terms)
-    idle_us = sum((timed.time_us - timed.busy_us.launch) * (1 - timed.balance) for timed in own)
-    idle_us = max(0.0, min(idle_us, left_us))
-    terms += [
-        Term("idle SMs and the last wave", idle_us),
-        Term("other work and stalls, not overlapped", left_us - idle_us),
-        Term("launch cost", busy.launch),
-        *(Term(timed.launch.kernel, timed.time_us) for timed in estimate.launches if timed not in own),
-        Term(POWER_LIMIT, estimate.throttle_us),
-    ]
-    return _summed(terms)
-
-
 def step_cause(step: Step) -> str:
     """What sets a step's time, as a clause."""
     if step.bound == "hbm":
@@ -98,18 +71,6 @@ def step_cause(step: Step) -> str:
     held = percent(sum(op.time_us for op in step.operations if op.estimate.bound in bounds) / step.time_us)
     limit = "launches, latency and fixed costs" if len(bounds) > 1 else RESOURCES[step.bound]
     return f"bound by {limit} for {held} of the step"
-
-
-def step_gap(step: Step) -> list[Term]:
-    """As `gap`, summed over a step."""
-    terms, overheads = [], []
-    for op in step.operations:
-        if op.group in OVERHEADS:
-            unthrottled_us = op.estimate.time_us - op.estimate.throttle_us
-            overheads.append(Term(OVERHEADS[op.group], op.count * unthrottled_us))
-        else:
-            terms += [Term(name, op.count * us) for name, us in gap(op.estimate) if name != POWER_LIMIT]
-    return _summed([*terms, *overheads, Term(POWER_LIMIT, step.throttle_us)])
 
 
 def shares(step: Step, names: Collection[str] | None = None) -> list[Share]:
@@ -129,6 +90,12 @@ def shares(step: Step, names: Collection[str] | None = None) -> list[Share]:
     return sorted(merged, key=lambda share: (share.name == THE_REST, -share.time_us))
 
 
+def experts_touched(step: Step) -> float | None:
+    """The distinct experts whose weights one GPU is expected to read in a layer. None for a dense model."""
+    works = (op.estimate.workload for op in step.operations)
+    return next((work.touched for work in works if isinstance(work, Experts)), None)
+
+
 def longer_phase(run: Generation) -> Step:
     """A typical step of the phase that takes more of a request's time."""
     return run.prefill if run.prefill_share > 0.5 else run.decode
@@ -141,6 +108,17 @@ def request_cause(run: Generation) -> str:
 
 def gpu_label(gpu: Gpu) -> str:
     return f"{gpu.name} with {', '.join(gpu.overrides)}" if gpu.overrides else gpu.name
+
+
+def borrowings(gpus: Iterable[Gpu]) -> Iterator[str]:
+    for name, lender in {gpu.name: gpu.borrowed_from for gpu in gpus if gpu.borrowed_from}.items():
+        yield f"{name} has no measurements of its own; its efficiencies are borrowed from {lender}."
+
+
+def requests_fact(run: Generation) -> str:
+    chunks = f", prefilled {run.chunk_size:,} at a time" if run.chunk_size else ""
+    mode = "in steady serving" if run.mode == "serving" else "as one static batch"
+    return f"{run.input_len:,} tokens in{chunks} and {run.output_len:,} out, {mode}, with no queueing"
 
 
 def _what_moves(step: Step) -> str:
@@ -161,33 +139,3 @@ def _streaming(estimate: Estimate) -> str:
         f"HBM-bound, moving {size(moved)} (mostly {largest.name}) "
         f"at {percent(rate / estimate.gpu.hbm_bandwidth)} of the rated bandwidth"
     )
-
-
-def _limiting_resource(estimate: Estimate, launches: list[TimedLaunch], busy: Busy) -> list[Term]:
-    """From the ideal to the time that the resource which sets it would take alone, evenly loaded."""
-    gpu, work, ideal_us = estimate.gpu, estimate.workload, estimate.ideal_us
-    ideal = Term("ideal", ideal_us)
-    if busy.link:
-        return [ideal, Term("link latency and protocol", busy.link - ideal_us)]
-    if work.flops / peak_flops(gpu, work.dtype) > work.min_bytes / gpu.hbm_bandwidth:
-        issued_us = sum(timed.tensor_us for timed in launches)
-        achieved_us = sum(timed.busy_us.tensor * timed.balance for timed in launches)
-        return [
-            ideal,
-            Term("padding and masked work", issued_us - ideal_us),
-            Term("tensor cores below their peak", max(0.0, achieved_us - issued_us)),
-        ]
-    rated_us = 1e6 * Traffic.total(timed.traffic for timed in launches).hbm_bytes / gpu.hbm_bandwidth
-    traffic = "extra HBM traffic" if rated_us > ideal_us else "traffic that caches absorb"
-    return [
-        ideal,
-        Term(traffic, rated_us - ideal_us),
-        Term("HBM below its rated bandwidth", busy.hbm - rated_us),
-    ]
-
-
-def _summed(terms: Iterable[Term]) -> list[Term]:
-    totals: defaultdict[str, float] = defaultdict(float)
-    for name, time_us in terms:
-        totals[name] += time_us
-    return [Term(name, time_us) for name, time_us in totals.items() if abs(time_us) > 1e-9]

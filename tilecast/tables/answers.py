@@ -12,7 +12,7 @@ from tilecast.hw_profiles.figures import figures
 from tilecast.model.llm import Comparison
 from tilecast.model.occupancy import CannotLaunchError
 from tilecast.tables import records
-from tilecast.tables.kinds import REQUESTS, REQUIRED, Kind
+from tilecast.tables.kinds import REQUESTS, Kind
 from tilecast.tables.records import Record
 from tilecast.tables.sweep import Point
 
@@ -71,10 +71,9 @@ def choice_records(comparison: Comparison, arguments: Mapping[str, Any], detaile
 
 
 def _question(kind: Kind, point: Point) -> Record:
-    defaults = {name: None if default is REQUIRED else default for name, default in kind.defaults.items()}
     # Of a list of prices, the result settles which is this GPU's.
     given = {name: as_cell(value) for name, value in point.arguments.items() if name != "price"}
-    return gpu_record(point.gpu) | defaults | dict.fromkeys(kind.results) | given
+    return gpu_record(point.gpu) | kind.blank | given
 
 
 def _results(kind: Kind, result: Any, detailed: bool) -> Record:

@@ -20,7 +20,7 @@ TIMES = ("time_us", "latency_s", "tpot_ms", "ttft_ms")  # the first that a row h
 
 _NO_VALUE = {"", "-", "\N{EN DASH}", "\N{EM DASH}", "na", "n/a", "none", "null", AUTO}
 _NO_MEASUREMENT = _NO_VALUE | {"nan", "#n/a"}
-_WORDS = {"bound", "evidence", "limiter", "reason", "fits", "weakest", "layout"}
+_WORDS = {"bound", "evidence", "limiter", "reason", "fits", "weakest", "layout", "verify_bound"}
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "\N{GREEK SMALL LETTER MU}s": 1e-6, "ms": 1e-3, "s": 1.0}
 _WITH_UNIT = re.compile(rf"(.*\d)\s*({'|'.join(_SECONDS)})")
 
@@ -99,7 +99,7 @@ def _column(title: str, kind: Kind, names: Collection[str]) -> Column:
     if name in kind.columns:
         return Column(title, name, "input")
     # In predict's own output, measured_time_us is the measurement and time_us an earlier prediction.
-    if name in kind.results and f"measured_{name}" in names:
+    if name == "error_pct" or (name in kind.results and f"measured_{name}" in names):
         return Column(title, f"earlier_{name}", "other")
     if (result := name.removeprefix("measured_")) in kind.results:
         return Column(title, result, "measured")

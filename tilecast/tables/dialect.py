@@ -15,7 +15,7 @@ MAX_LINE_CHARS = 100_000
 DELIMITERS = ",;\t|"
 
 _GROUP_MARKS = re.compile(r"(?<=\d)[ '\u2019\u00a0\u202f\u2009](?=\d{3}(?!\d))")
-_ONE_MARK_THREE_DIGITS = re.compile(r"[-+]?[1-9]\d{0,2}([.,])(\d{3})")
+_ONE_MARK_THREE_DIGITS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:[{mark}]\d{{2,3}})*[{mark}]\d{{3}}(?![\d{mark}])")
     for mark in ".,"
@@ -105,18 +105,11 @@ def decimal_mark(numbers: Iterable[str], delimiter: str) -> str | None:
 def plain_number(text: str, mark: str | None, whole: bool) -> str:
     """A number with a decimal point and no thousands separators: "4,096" is 4096 and "56,42" is 56.42."""
     text = _GROUP_MARKS.sub("", text)
-    if either := _ONE_MARK_THREE_DIGITS.fullmatch(text):
-        if whole and (either[2] != "000" or mark is None):
-            return text.replace(either[1], "")
-        if mark is None and either[1] == ".":
-            raise InputError(
-                f"{text} could be {text.replace('.', '')} or a fraction; write it as one of them"
-            )
-    decimal, group = (".", ",") if mark == "." else (",", ".")
-    if _GROUPED[group].match(text):
-        return text.replace(group, "").replace(decimal, ".")
-    return (
-        text.replace(decimal, "")
-        if whole and _GROUPED[decimal].fullmatch(text) and text.count(decimal) > 1
-        else text.replace(",", ".")
-    )
+    unmarked = re.sub("[.,]", "", text)
+    if whole and any(grouped.fullmatch(text) for grouped in _GROUPED.values()):
+        ends_in_zeros = mark and text.count(mark) == 1 and text.endswith(f"{mark}000")
+        return text[:-4] if ends_in_zeros else unmarked
+    if mark is None and "." in text and _ONE_MARK_THREE_DIGITS.fullmatch(text):
+        raise InputError(f"{text} could be {unmarked} or a fraction; write it as one of them")
+    group = "," if mark == "." else "."
+    return (text.replace(group, "") if _GROUPED[group].match(text) else text).replace(",", ".")

@@ -58,11 +58,7 @@ class Filling:
         keys += ["set", *self._overrides] if self._overrides else []
         keys += ["impl"] if "impl" in kind.defaults else []
         keys += kind.results
-        keys += (
-            ["error_pct"]
-            if any(column.role == "measured" and column.name in TIMES for column in columns)
-            else []
-        )
+        keys += ["error_pct"] if any(f"measured_{time}" in keys for time in TIMES) else []
         keys += ["error"] if self.keep_going else []
         return list(dict.fromkeys(keys))
 
@@ -99,8 +95,10 @@ class Filling:
         if (time := next((key for key in TIMES if key in row.measured), None)) and answered[time] is not None:
             record["error_pct"] = 100 * (answered[time] / row.measured[time] - 1)
             self.errors.setdefault(time, Errors()).add(row.line, record["error_pct"])
-        details = {key: value for key, value in answered.items() if isinstance(value, dict | list)}
-        return record | {key: value for key, value in details.items() if key not in record}
+        if self.detailed:
+            nested = (key for key, value in answered.items() if isinstance(value, dict | list))
+            record |= {key: answered[key] for key in nested if key not in record}
+        return record
 
     def _cells(self, row: Row) -> Record:
         return {column.key: _cell(row, column) for column in self.table.columns}
@@ -114,4 +112,6 @@ def _cell(row: Row, column: Column) -> Any:
     value = (row.measured if column.role == "measured" else row.arguments).get(column.name)
     if isinstance(value, bool):
         return int(value)
-    return text.strip() or None if value is None and row.error else as_cell(value)
+    if value is None and row.error:  # it may be the cell that could not be read
+        return text.strip() or None
+    return as_cell(value)

@@ -41,12 +41,12 @@ class Input:
             return [self.parse(text)]
         if self.is_number:
             refuse_grouping(text)
-        parse = (
-            partial(parse_numbers, parse=self.parse) if self.is_number else lambda item: [self.parse(item)]
-        )
-        return capped(
-            value for item in items_of(text) for value in ([None] if item.lower() == AUTO else parse(item))
-        )
+        return capped(value for item in items_of(text) for value in self._values(item))
+
+    def _values(self, item: str) -> list[Any]:
+        if item.lower() == AUTO:
+            return [None]
+        return parse_numbers(item, self.parse) if self.is_number else [self.parse(item)]
 
 
 def parse_prices(text: str) -> dict[str, float]:

@@ -51,17 +51,25 @@ class Kind:
     def required(self) -> list[str]:
         return [name for name, default in self.defaults.items() if default is REQUIRED]
 
+    @cached_property
+    def blank(self) -> Record:
+        """Every input at its default, and every result empty."""
+        return dict.fromkeys([*self.defaults, *self.results]) | {
+            name: default for name, default in self.defaults.items() if default is not REQUIRED
+        }
+
     def ask(self, point: Point) -> Ask:
         return partial(self.call, gpu=point.gpu, **point.arguments)
 
     def settled(self, result: Any) -> Record:
         """The inputs whose default depends on the question, as the model settled them."""
-        parts = [getattr(result, part, None) for part in ("workload", "deployment", "speculation")]
-        settled = {"model": parts[1].model.name} if parts[1] else {}
-        parts.append(getattr(result, "decode", None))  # a request's impl is its decode step's
-        for source in filter(None, (*parts, result)):
-            values = ((name, getattr(source, name, None)) for name in self._open)
-            settled |= {name: value for name, value in values if isinstance(value, str | int | float)}
+        deployment = getattr(result, "deployment", None)
+        settled: Record = {"model": deployment.model.name} if deployment else {}
+        parts = (getattr(result, part, None) for part in ("workload", "speculation", "decode"))
+        for source in filter(None, (deployment, *parts, result)):
+            for name in self._open:
+                if isinstance(value := getattr(source, name, None), str | int | float):
+                    settled[name] = value
         return settled
 
     @cached_property

@@ -6,9 +6,9 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from tilecast.hw_profiles import Gpu
-from tilecast.model import explain
 from tilecast.model.estimate import Estimate
-from tilecast.model.explain import gap, longer_phase, step_cause, step_gap
+from tilecast.model.explain import cause, experts_touched, longer_phase, step_cause
+from tilecast.model.gap import gap, step_gap
 from tilecast.model.llm import Generation, Memory, Step
 from tilecast.model.occupancy import Occupancy
 from tilecast.model.what_if import Ask, doublings
@@ -65,6 +65,7 @@ STEP: Keys = {
     **WEAKEST,
     **_keys("tokens_per_s fits"),
     **TRAFFIC,
+    "experts_touched": experts_touched,
     "reason": lambda _: None,
 }
 OPERATION: Keys = {**_keys("name group count time_us"), **_keys("impl bound evidence", of="estimate")}
@@ -82,7 +83,7 @@ REQUESTS: Keys = {
     "bound": lambda run: longer_phase(run).bound,
     **{
         key: partial(_speculation, key)
-        for key in ("speedup", "tokens_per_step", "best_draft_len", "break_even_acceptance")
+        for key in ("speedup", "tokens_per_step", "best_draft_len", "break_even_acceptance", "verify_bound")
     },
 }
 CHOICE = _keys("meets_targets break_even_price reason")
@@ -121,20 +122,17 @@ def memory_detail(memory: Memory) -> Record:
 
 def requests_detail(run: Generation) -> Record:
     steps = {"prefill": run.prefill, "decode": run.decode}
-    return {name: read(TIME, step) | step_detail(step) for name, step in steps.items()} | {
-        "memory": read(MEMORY, run.memory),
-        "notes": list(run.notes),
-    }
+    detail = {name: read(TIME, step) | step_detail(step) for name, step in steps.items()}
+    return {**detail, "memory": read(MEMORY, run.memory), "notes": list(run.notes)}
 
 
 def working(ask: Ask, gpu: Gpu) -> Record:
     """What --explain adds. For whole requests, the gap is that of a step of the longer phase."""
     result = ask()
     timed = longer_phase(result) if isinstance(result, Generation) else result
-    cause, terms = (
-        (step_cause(timed), step_gap(timed))
-        if isinstance(timed, Step)
-        else (explain.cause(timed), gap(timed))
-    )
+    if isinstance(timed, Step):
+        why, terms = step_cause(timed), step_gap(timed)
+    else:
+        why, terms = cause(timed), gap(timed)
     speedups = {one.change: one.speedup for one in doublings(ask, gpu)}
-    return {"cause": cause, "gap_us": dict(terms), "speedup_if_doubled": speedups}
+    return {"cause": why, "gap_us": dict(terms), "speedup_if_doubled": speedups}

@@ -1,12 +1,12 @@
 """One value as people type it: a size such as 128k, a number, a switch."""
 
-import math
 import re
 from decimal import Decimal
 
 from tilecast.errors import InputError
 
 MAX_VALUE_CHARS = 64
+MAX_MAGNITUDE = 1e30  # so that nothing worked out from a value overflows
 
 _BINARY = {"k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 _NUMBER = re.compile(r"([-+]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?)\s*(.*)", re.ASCII | re.DOTALL)
@@ -57,8 +57,10 @@ def parse_keyword(text: str) -> str:
 def _split(text: str, wanted: str) -> tuple[Decimal, str]:
     """The number that a value starts with, and the unit after it in lower case."""
     match = len(text) <= MAX_VALUE_CHARS and _NUMBER.fullmatch(text.strip().lower())
-    if not match or not math.isfinite(float(match[1])):
+    if not match:
         raise _not(text, wanted)
+    if (size := abs(Decimal(match[1]))) and not 1 / MAX_MAGNITUDE <= size <= MAX_MAGNITUDE:
+        raise InputError(f"{text.strip()} is too {'large' if size > 1 else 'small'} to be meant")
     return Decimal(match[1]), match[2]
 
 
