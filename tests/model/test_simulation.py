@@ -42,14 +42,14 @@ def test_no_sm_holds_more_blocks_than_its_occupancy():
 
 def test_mi300x_hit_rate_collapses_when_heads_take_turns():
     call = {"gpu": "mi300x", "impl": "triton", "head_dim": 128, "block_m": 128, "block_n": 64}
-    call |= {"q_heads": 128, "q_len": 2048, "kv_len": 32768}
+    call |= {"q_heads": 96, "q_len": 8192, "kv_len": 32768}
     rates = {
         order: [way.traffic.l2_hit_rate for way in both_ways(**call, tile_order=order)]
         for order in ("swizzled", "head-first", "block-first")
     }
-    # 16 query tiles share a head: on one chiplet 15 of them can hit, and dealt over 8 only one in two.
-    assert min(rates["swizzled"]) > 0.75
-    assert all(0.35 < rate < 0.6 for rate in rates["head-first"])
+    # 64 query tiles share a head. On one chiplet 63 of them can hit, and dealt over 8 only 56.
+    assert all(0.9 < rate < 63 / 64 for rate in rates["swizzled"])
+    assert all(0.7 < rate < 56 / 64 for rate in rates["head-first"])
     assert max(rates["block-first"]) < 0.15
 
 

@@ -29,10 +29,14 @@ def refit(
     residuals: Annotated[
         Path | None, typer.Option(help="Write each timing's held-out error to this CSV.")
     ] = None,
+    page: Annotated[
+        Path | None, typer.Option(help="Rewrite the tables of docs/accuracy.md, given its path.")
+    ] = None,
 ) -> None:
     """Refit the built-in constants to the recorded runs, in this copy of the package."""
     from tilecast.validate import refit as refitting
     from tilecast.validate.accuracy import scores
+    from tilecast.validate.accuracy_page import rewrite
     from tilecast.validate.cases import recorded_cases
     from tilecast.validate.published import published_cases
 
@@ -56,6 +60,8 @@ def refit(
         _write_residuals(result.scored, residuals)
     if not dry_run:
         refitting.save(result, families)
+    if page:
+        rewrite(page, result)
     note(f"Errors are of rows left out of the fit. {len(result.values)} constants {'not ' * dry_run}saved.")
 
 

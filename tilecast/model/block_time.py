@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tilecast.hw_profiles import Gpu, KernelConstants
 from tilecast.model.dtypes import matrix_flops_per_clock
 from tilecast.model.launch import Launch, Work
+from tilecast.model.occupancy import REGISTER_BANKS
 
 STORE_SHARE = 0.5  # an SM writes to L2 at half the rate at which it reads
 
@@ -50,7 +51,9 @@ def block_time(launch: Launch, gpu: Gpu, step_read_bytes: float, block_write_byt
 
     busiest = max(step)
     pipes_us = busiest + (1 - constants.overlap) * (sum(step) - busiest)
-    compute_us = hypot(pipes_us, constants.step_latency_us)
+    # Each warp is tied to one quarter of the SM, so a block of fewer than four cannot use it all.
+    narrowness = max(1.0, REGISTER_BANKS * gpu.warp_size / launch.threads)
+    compute_us = hypot(pipes_us * narrowness, constants.step_latency_us)
     byte_us = cycle_us / gpu.l2_bytes_per_clock
     fetch_us = max(step_read_bytes, launch.tile_bytes) * byte_us / constants.fetch_efficiency
     return BlockTime(

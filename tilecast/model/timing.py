@@ -108,7 +108,7 @@ def time_launch(launch: Launch, gpu: Gpu, warm: bool = False) -> TimedLaunch:
     grid, constants = census(launch.blocks), gpu.kernels[launch.family]
     blocks, steps = grid.blocks, grid.blocks * grid.mean_steps
 
-    sram_bytes = steps * (launch.step.sram_bytes + launch.fill_bytes) + blocks * launch.edge.sram_bytes
+    sram_bytes = steps * launch.step.sram_bytes + blocks * launch.edge.sram_bytes
     traffic = traffic_of(launch, gpu, blocks, min(blocks, residents * gpu.sms), sram_bytes, warm)
     read_bytes, write_bytes = traffic.l2_read_bytes, traffic.l2_bytes - traffic.l2_read_bytes
     block = block_time(launch, gpu, read_bytes / steps if steps else 0.0, write_bytes / blocks)

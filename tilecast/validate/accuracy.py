@@ -13,7 +13,7 @@ from tilecast.model.dtypes import peak_flops
 from tilecast.model.estimate import Estimate
 from tilecast.model.llm.step import Step
 from tilecast.model.workloads import Elementwise
-from tilecast.validate.fit import NOISE, Case, Timed
+from tilecast.validate.fit import NOISE, Case, Timed, folds_of
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -55,18 +55,23 @@ def scores(scored: Iterable[Scored]) -> list[Score]:
     return table
 
 
+def coverage(scored: Sequence[Scored]) -> tuple[float, float]:
+    """The share of timings inside a range that was drawn without their fold, and the ranges' median width."""
+    inside, widths = [], []
+    folds = folds_of([row.case for row in scored])
+    for fold in set(folds):
+        known = ranges(row for row, its in zip(scored, folds, strict=True) if its != fold)
+        for row, its in zip(scored, folds, strict=True):
+            if its == fold and (topic := _topic(row)) and (accuracy := known.get(topic)):
+                inside.append(accuracy.low <= row.case.measured_us / row.held_out_us <= accuracy.high)
+                widths.append(accuracy.high - accuracy.low)
+    return float(np.mean(inside)), float(np.median(widths))
+
+
 def ranges(scored: Iterable[Scored]) -> dict[tuple[str, str, str], Accuracy]:
     """By family, GPU and kind of workload: where the middle 80% of timings fell around held-out predictions."""
-
-    def topic(row: Scored) -> tuple[str, str, str] | None:
-        if isinstance(row.result, Step):  # whole steps are all that checks the element-wise kernels
-            return "elementwise", row.case.gpu, Elementwise.kind
-        if not isinstance(row.result, Estimate) or row.case.evidence == "extrapolated":
-            return None
-        return row.result.main.launch.family, row.case.gpu, row.result.workload.kind
-
     accuracies = {}
-    for key, rows in _grouped(scored, topic).items():
+    for key, rows in _grouped(scored, _topic).items():
         own = [row for row in rows if row.case.evidence == "measured"]
         rows = own or [row for row in rows if row.case.fitted] or rows
         if key and len(rows) >= LEAST_FOR_A_RANGE:
@@ -77,6 +82,14 @@ def ranges(scored: Iterable[Scored]) -> dict[tuple[str, str, str], Accuracy]:
                 high=round(max(float(high), 1 + CARD_TO_CARD), 3),
             )
     return accuracies
+
+
+def _topic(row: Scored) -> tuple[str, str, str] | None:
+    if isinstance(row.result, Step):  # whole steps are all that checks the element-wise kernels
+        return "elementwise", row.case.gpu, Elementwise.kind
+    if not isinstance(row.result, Estimate) or row.case.evidence == "extrapolated":
+        return None
+    return row.result.main.launch.family, row.case.gpu, row.result.workload.kind
 
 
 def _roofline_errors(rows: Sequence[Scored]) -> tuple[float | None, float | None]:

@@ -76,16 +76,20 @@ def fit(cases: Sequence[Case], gpus: Mapping[str, Gpu], constants: Sequence[Cons
             break
 
     held_out = problem.log_errors(best, everything)
-    keys = {key: index % FOLDS for index, key in enumerate(sorted({case.fold for case in cases}))}
-    folds = np.array([keys[case.fold] for case in cases])
+    folds = np.array(folds_of(cases))
     for fold in np.unique(folds[fitted]):
-        left_out = everything[fitted & (folds == fold)]
+        left_out = everything[folds == fold]
         values, _ = problem.solve(everything[fitted & (folds != fold)], best, slopes)
         held_out[left_out] = problem.log_errors(values, left_out)
 
     values_by_constant = dict(zip(problem.constants, map(float, best), strict=True))
     held_out_us = [case.measured_us * float(np.exp(e)) for case, e in zip(cases, held_out, strict=True)]
     return Fit(values_by_constant, with_values(gpus, values_by_constant), held_out_us)
+
+
+def folds_of(cases: Sequence[Case]) -> list[int]:
+    by_key = {key: index % FOLDS for index, key in enumerate(sorted({case.fold for case in cases}))}
+    return [by_key[case.fold] for case in cases]
 
 
 def with_values(gpus: Mapping[str, Gpu], values: Mapping[Constant, float]) -> dict[str, Gpu]:
