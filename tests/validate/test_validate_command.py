@@ -101,7 +101,7 @@ def test_with_no_gpu_it_says_so_and_scores_the_recorded_runs(no_gpu, capsys):
     assert run(["validate", "--gpu", "h200"]) == 0
     output, errors = capsys.readouterr()
     assert "No GPU" in errors and "tilecast[gpu]" in errors
-    assert "fa2 decode" in output and "were fitted to these runs" in output
+    assert "fa2 decode" in output and "were fitted to these runs" in " ".join(output.split())
     assert not list(Path().iterdir())
 
 
@@ -122,6 +122,37 @@ def test_bad_input(card, capsys, arguments, complaint):
     Path("broken/checks.json").write_text("[]")
     assert run(["validate", *arguments]) == 2
     assert complaint in capsys.readouterr().err
+
+
+def test_a_table_of_shapes_is_timed_as_it_stands(card, capsys):
+    Path("shapes.csv").write_text(
+        "impl,q_heads,head_dim,kv_len,time_us\nfa2,8,64,512,99\nsplit-kv,8,64,512,\n"
+    )
+    assert run(["validate", "--shapes", "shapes.csv", "-o", "run"]) == 0
+    saved = [
+        (row["impl"], row["phase"], row["batch"], row["kv_heads"]) for row in rows_of("run/attention.csv")
+    ]
+    assert saved == [("fa2", "decode", "1", "8"), ("split-kv", "decode", "1", "8")]
+
+
+@pytest.mark.parametrize(
+    ("table", "complaint"),
+    [
+        ("q_heads,head_dim,kv_len\n8,64,512", "fa3"),
+        ("impl,q_heads,head_dim,kv_len,cache\nfa2,8,64,512,warm", "cache"),
+        ("impl,q_heads,head_dim,kv_len,splits\nfa2,8,64,512,2", "splits"),
+        ("impl,q_heads,head_dim,kv_len,window\ncudnn,8,64,512,128", "window"),
+        ("impl,q_heads,head_dim,kv_len,q_len,causal\ncudnn,8,64,512,4,1", "causal"),
+        ("impl,q_heads,kv_heads,head_dim,kv_len\nunfused,8,2,64,512", "kv_heads"),
+        ("model,context\nllama-3.1-8b,512", "attention or GEMM"),
+    ],
+)
+def test_a_shape_that_would_be_timed_as_something_else_is_refused(card, capsys, table, complaint):
+    Path("shapes.csv").write_text(table)
+    assert run(["validate", "--shapes", "shapes.csv"]) == 2
+    errors = capsys.readouterr().err
+    assert "line 2" in errors and complaint in errors
+    assert [path.name for path in Path().iterdir()] == ["shapes.csv"]
 
 
 def test_a_card_with_no_profile_is_sent_to_calibrate(card, capsys):

@@ -42,6 +42,9 @@ def validate(
     recorded: Annotated[
         bool, typer.Option("--recorded", help="Score the runs that ship with tilecast, even with a GPU.")
     ] = False,
+    shapes: Annotated[
+        Path | None, typer.Option(help="Time the rows of this attention or GEMM table, not a sample.")
+    ] = None,
     seed: Seed = 0,
     format: Annotated[str, typer.Option(help="table, json or csv; with --claims also markdown.")] = "table",
 ) -> None:
@@ -60,6 +63,8 @@ def validate(
     require_choice("format", format, (*FORMATS, "markdown") if parts == ["claims"] else FORMATS)
     if sum(map(bool, (output, saved, recorded))) > 1:
         raise InputError("give only one of `output`, `from` and `recorded`")
+    if shapes and (saved or recorded or parts != ["timings"]):
+        raise InputError("`shapes` are only timed; leave out the flags that ask for something else")
     if saved and not saved.is_dir():
         raise InputError(f"`from`: {saved} is not a folder; name one that `tilecast validate` wrote")
     profile = load_gpu(gpu) if gpu else None
@@ -72,27 +77,33 @@ def validate(
         try:
             card = Card()
         except NoGpuError as reason:
+            if shapes:
+                raise InputError(
+                    f"`shapes` need a GPU, but {reason}; `tilecast predict` needs none"
+                ) from None
             runs = SavedRuns.recorded(profile)
             note(f"No GPU to measure: {reason}. Scoring the recorded runs instead.")
         else:
-            runs = _measure(card, parts, gpu, output, seed)
+            runs = _measure(card, parts, gpu, output, seed, shapes)
     if not show(runs, parts, format):
         raise typer.Exit(1)
 
 
 def _measure(
-    card: "Card", parts: Sequence[str], gpu: str | None, folder: Path | None, seed: int
+    card: "Card", parts: Sequence[str], gpu: str | None, folder: Path | None, seed: int, shapes: Path | None
 ) -> "SavedRuns":
     from tilecast.validate.draft import is_built_in
     from tilecast.validate.logbook import Logbook
     from tilecast.validate.run import Run
     from tilecast.validate.saved import SavedRuns
+    from tilecast.validate.table_trials import read_trials
 
     profile = load_gpu(gpu) if gpu else card.profile()
     if profile is None:
         raise InputError(
             f"{card.name} has no profile; write one with `tilecast calibrate`, and give it as `gpu`"
         )
+    trials = read_trials(shapes, profile) if shapes else []
     folder = folder or new_folder("validate")
     # A file is named by its whole path, so that `predict` finds it from any folder.
     logbook = Logbook(
@@ -100,7 +111,7 @@ def _measure(
     )
     note(f"Measuring {logbook.versions}")
     with keeping_rows(folder):
-        Run(logbook, profile, seed, with_progress, note).measure(parts)
+        Run(logbook, profile, seed, with_progress, note, trials).measure(parts)
     note(f"Saved the run in {folder}")
     return SavedRuns([folder], profile)
 

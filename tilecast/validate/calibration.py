@@ -1,6 +1,7 @@
 """Fit one GPU's profile to its owner's timings, taking no more freedom than rows left out can justify."""
 
 import math
+import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import mean
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu, Measured
+from tilecast.model.estimate import Estimate
 from tilecast.tables.read import Row
 from tilecast.validate.accuracy import Scored
 from tilecast.validate.cases import cases_of
@@ -15,7 +17,7 @@ from tilecast.validate.fit import FOLDS, Case, Constant, fit
 from tilecast.validate.refit import NEVER_FITTED
 
 WORTHWHILE = 0.95  # more constants must bring the held-out error under this share of what it was
-MOST_FITTED = 400  # timings; an even spread of them settles the constants, and the rest are only scored
+MOST_KERNELS, MOST_STEPS = 400, 40  # so many timings settle the constants; the rest are only scored
 UNMOVED, NEAR_PEAK = 0.002, 0.99
 REQUEST_TIMES = {"ttft_ms": 1e3, "tpot_ms": 1e3, "latency_s": 1e6}  # with each one's microseconds
 
@@ -63,17 +65,18 @@ def error_pct(scored: Sequence[Scored]) -> float:
 
 def calibration(cases: Sequence[Case], gpu: Gpu) -> Calibration:
     """Try the GPU's own constants, then its kernel families' as well."""
-    name = cases[0].gpu
+    name, best = cases[0].gpu, Calibration({}, unfitted(cases, gpu))
+    of_kernels = mean(isinstance(row.result, Estimate) for row in best.scored) > 0.5
     own = [Constant((name,), "", key) for key in Measured.model_fields if key not in NEVER_FITTED]
     kernels = [
         Constant((name,), family, key)
         for family, constants in gpu.kernels.items()
         for key in constants.model_dump(exclude_unset=True)
+        if of_kernels or key == "setup_us"  # whole steps can tell fixed costs, but not one pipe from another
     ]
-    stride = -(-len(cases) // MOST_FITTED)
-    sample, rest = cases[::stride], [case for index, case in enumerate(cases) if index % stride]
+    shuffled, most = random.Random(0).sample(cases, len(cases)), MOST_KERNELS if of_kernels else MOST_STEPS
+    sample, rest = shuffled[:most], shuffled[most:]
 
-    best = Calibration({}, unfitted(cases, gpu))
     for constants in (own, own + kernels):
         result = fit(sample, {name: gpu}, constants)
         fitted = result.gpus[name]

@@ -61,7 +61,9 @@ def _tiling() -> Topic:
     notes = (
         "Unfused attention over FlashAttention-2, forward, in fp16 with heads of 64 (arXiv:2205.14135). "
         "The one-head figure is a count: 203,423,744 bytes if nothing stays in L2, against Q, K, V and the "
-        "output once. The paper's batch of 64 ran forward and backward, with its first kernel."
+        "output once. The paper's batch of 64 ran forward and backward, with its first kernel. Our bytes "
+        "are as Nsight Compute counts them: each kernel starts from a flushed L2, and writes that stay in L2 "
+        "do not count."
     )
     return Topic("Tiling", "a100-sxm-40gb", notes, list(claims()))
 
@@ -176,7 +178,8 @@ def _sequence_aware() -> Topic:
 
     notes = (
         "arXiv:2604.00028, from the authors' repository: batch 1, heads of 128. The paper's column "
-        "predicts FlashAttention-3; the others are our decode kernel with the same splits."
+        "predicts FlashAttention-3; the others are our decode kernel with the same splits. Its combine "
+        "starts by programmatic dependent launch, which makes a split cheaper."
     )
     return Topic("The sequence-aware split", "h100-sxm", notes, list(claims()))
 

@@ -76,7 +76,10 @@ def _predicted(sides: tuple[Side, Side], gpu: Gpu, quantity: str) -> Ratio | Non
     def cost(work: Trial | Unmeasured) -> float:
         if not isinstance(work, Trial):
             return work(gpu)
-        return work.predicted_us(gpu) if quantity == "time_us" else work.predict(gpu).traffic.hbm_bytes
+        if quantity == "time_us":
+            return work.predicted_us(gpu)
+        traffic = work.predict(gpu).traffic
+        return traffic.hbm_read_bytes + traffic.hbm_write_bytes  # as the counters count them
 
     try:
         return _ratio(sides, cost)

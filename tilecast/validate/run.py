@@ -23,7 +23,8 @@ class Run:
     gpu: Gpu
     seed: int
     progress: Callable[[Sequence[Trial], str], Iterable[Trial]]
-    warn: Callable[[str], None]
+    note: Callable[[str], None]
+    shapes: Sequence[Trial] = ()  # the user's, in place of the sample
 
     def measure(self, parts: Collection[str]) -> None:
         """`parts` are among timings, sweep, claims and counters."""
@@ -31,8 +32,9 @@ class Run:
         if not card.has_kernels:
             if {"sweep", "claims"} & set(parts):
                 raise InputError(f"`sweep` and `claims` run our kernels, which need numba-cuda: {INSTALL}")
-            self.warn(f"Our kernels need numba-cuda ({INSTALL}), so only the libraries' are measured.")
-        else:
+            self.note(f"Our kernels need numba-cuda ({INSTALL}), so only the libraries' are measured.")
+        elif not self.shapes:
+            self.note("Compiling our kernels, which takes a minute or two the first time")
             card.compile_kernels()
         if "timings" in parts:
             self._timings()
@@ -46,14 +48,16 @@ class Run:
             for trial, counters in zip(trials, card.counters(trials), strict=True):
                 self.logbook.add(f"counters-{trial.table}", trial, asdict(counters))
         for trial, reason in self.logbook.skipped.items():
-            self.warn(f"skipped {trial}: {reason}")
+            self.note(f"skipped {trial}: {reason}")
 
     def _timings(self) -> None:
         card = self.logbook.card
-        trials = library_trials(self.gpu, self.seed, LIBRARY_SHAPES)
-        if card.has_kernels:
-            trials[:0] = own_trials(self.gpu, self.seed, OWN_SHAPES)
-            awkward = [trial for trial in awkward_trials() if trial.runs_on(self.gpu)]
+        sample = own_trials(self.gpu, self.seed, OWN_SHAPES) + library_trials(
+            self.gpu, self.seed, LIBRARY_SHAPES
+        )
+        trials = [trial for trial in self.shapes or sample if card.has_kernels or not trial.is_own]
+        if own := {trial.impl for trial in trials if trial.is_own}:
+            awkward = [trial for trial in awkward_trials() if trial.impl in own]
             to_check = [*awkward, *(trial for trial in trials if trial.is_own)]
             checks = [check(card, trial, trial in awkward) for trial in self.progress(to_check, "checking")]
             self.logbook.report("checks", kernels=[asdict(verdict) for verdict in verdicts(checks)])
@@ -71,6 +75,6 @@ class Run:
             for trial, counters in zip(trials, self.logbook.card.counters(trials), strict=True):
                 hbm_bytes[str(trial)] = counters.hbm_read_bytes + counters.hbm_write_bytes
         except InputError as error:
-            self.warn(f"The claims about bytes are not measured: {error}")
+            self.note(f"The claims about bytes are not measured: {error}")
         finally:
             self.logbook.report("claims", time_us=time_us, hbm_bytes=hbm_bytes)
