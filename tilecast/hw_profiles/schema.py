@@ -43,7 +43,7 @@ class Gpu(Table):
     name: str = Field(min_length=1)
     title: str = ""
     architecture: str
-    sources: dict[str, str] = {}
+    sources: dict[str, str] = Field(default_factory=dict)
 
     sms: Count = _figure("streaming multiprocessors")
     clock: Hertz = _figure("boost clock")
@@ -78,10 +78,9 @@ class Gpu(Table):
     pcie_bandwidth: Bandwidth = _figure("PCIe, one way")
 
     measured: Measured
-    kernels: dict[str, KernelConstants] = {}  # by family
-    accuracy: dict[
-        str, dict[str, Accuracy]
-    ] = {}  # by family and kind of workload; empty once a figure changes
+    kernels: dict[str, KernelConstants] = Field(default_factory=dict)  # by family
+    # By family and kind of workload. Empty once a figure changes.
+    accuracy: dict[str, dict[str, Accuracy]] = Field(default_factory=dict)
     borrowed_from: str = ""  # the GPU that lent its efficiencies, if this one has none of its own
     overrides: tuple[str, ...] = ()
 

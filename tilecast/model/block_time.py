@@ -33,7 +33,7 @@ class BlockTime(NamedTuple):
     refetch_us: float  # waiting for instructions, once blocks are out of step and cannot share the fetch
 
     def duration_us(self, steps: float, masked_steps: float, residents: float) -> float:
-        """A block's time among `residents` like it: its own when alone, and all their work when the SM is full."""
+        """A block's time among `residents` like it: its own when alone, and all their work when many."""
         extra = masked_steps * self.mask_us + self.edge_us
         alone = steps * self.step_alone_us + extra + self.latency_us
         if residents == 1:

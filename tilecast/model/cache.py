@@ -1,7 +1,8 @@
 """Bytes at each memory level, from a launch's operands, its block order and the caches' capacities.
 
 A byte that a second block reads is a hit if the bytes that passed through the cache in between fit in it.
-NVIDIA's two halves of L2 act as one cache that holds shared data twice. AMD's L2s are private: each fetches its own copy.
+NVIDIA's two halves of L2 act as one cache that holds shared data twice. AMD's L2s are private, and each
+fetches its own copy.
 """
 
 import math

@@ -33,8 +33,8 @@ class Blocks(NamedTuple):
 class Sharing(NamedTuple):
     """Which blocks read the same piece of an operand, such as a KV head or a panel of a weight.
 
-    In launch order, `run` blocks in a row share a piece. `cycle` pieces take turns like that, for `rounds` rounds, and
-    then the next `cycle` pieces do. The default gives each block a piece of its own.
+    In launch order, `run` blocks in a row share a piece. `cycle` pieces take turns like that, for `rounds`
+    rounds, and then the next `cycle` pieces do. The default gives each block a piece of its own.
     """
 
     run: float = 1
@@ -47,8 +47,8 @@ class Sharing(NamedTuple):
 class Operand(NamedTuple):
     """A tensor that a launch reads or writes.
 
-    An `input` starts in HBM unless the cache is warm, and an `output` ends there. `scratch` is written for the next
-    launch, which reads it as `fresh`; both stay in cache if they fit.
+    An `input` starts in HBM unless the cache is warm, and an `output` ends there. `scratch` is written
+    for the next launch, which reads it as `fresh`; both stay in cache if they fit.
     """
 
     name: str

@@ -32,7 +32,7 @@ class Traffic(NamedTuple):
 
 
 class Busy(NamedTuple):
-    """Microseconds that each resource would take alone: an SM's pipes on the busiest SM, memory on the chip."""
+    """Microseconds that each resource would take alone: pipes on the busiest SM, memory on the chip."""
 
     tensor: float = 0.0
     softmax: float = 0.0  # exponentials and other CUDA-core work

@@ -15,7 +15,7 @@ from tilecast.model.occupancy import CannotLaunchError, Occupancy, occupancy_of
 from tilecast.model.resources import Busy, Traffic
 from tilecast.model.waves import Census, Stretch, census, outcomes
 
-# The power of the smooth maximum. Two resources that are equally busy take 9% longer than one, as queues form.
+# The power of the smooth maximum. Two equally busy resources take 9% longer than one, as queues form.
 SHARPNESS = 8
 DRAM_PAGE_BYTES = 2048
 

@@ -1,4 +1,4 @@
-"""How long the SMs take to work through a grid, in closed form: full waves, and the uneven tail after them."""
+"""How long the SMs take to work through a grid, in closed form: full waves, and their uneven tail."""
 
 from math import gcd, hypot, sqrt
 from typing import NamedTuple
@@ -57,7 +57,7 @@ def census(runs: tuple[Blocks, ...]) -> Census:
 def outcomes(
     launch: Launch, grid: Census, block: BlockTime, sms: int, residents: int
 ) -> list[tuple[float, tuple[Stretch, ...]]]:
-    """The ways that the grid may run, each with its weight: in waves if its blocks are alike, else as a stream."""
+    """How the grid may run, each way with its weight: in waves if its blocks are alike, else as a stream."""
     slots = sms * residents
     if grid.blocks <= slots:
         return [(1.0, (_one_wave(grid, block, sms),))]

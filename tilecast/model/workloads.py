@@ -1,6 +1,7 @@
 """The maths to be done. A workload knows nothing of GPUs or libraries.
 
-Each has useful `flops`, the `min_bytes` that any kernel must move, and the `kind` under which its accuracy is kept.
+Each has useful `flops`, the `min_bytes` that any kernel must move, and the `kind` under which its
+accuracy is kept.
 """
 
 from dataclasses import dataclass, field

@@ -69,7 +69,7 @@ def coverage(scored: Sequence[Scored]) -> tuple[float, float]:
 
 
 def ranges(scored: Iterable[Scored]) -> dict[tuple[str, str, str], Accuracy]:
-    """By family, GPU and kind of workload: where the middle 80% of timings fell around held-out predictions."""
+    """By family, GPU and kind of workload: where 80% of timings fell around held-out predictions."""
     accuracies = {}
     for key, rows in _grouped(scored, _topic).items():
         own = [row for row in rows if row.case.evidence == "measured"]
@@ -93,7 +93,7 @@ def _topic(row: Scored) -> tuple[str, str, str] | None:
 
 
 def _roofline_errors(rows: Sequence[Scored]) -> tuple[float | None, float | None]:
-    """The rated roofline's error, and that of one with two efficiencies and a fixed cost fitted to these rows."""
+    """The rated roofline's error, and that of one whose two efficiencies and fixed cost fit these rows."""
     estimates = [row.result for row in rows if isinstance(row.result, Estimate) and row.result.flops]
     if len(estimates) < max(len(rows), LEAST_FOR_A_RANGE):
         return None, None

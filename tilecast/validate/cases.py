@@ -1,10 +1,11 @@
 """Timings in the measurement format, as cases to fit and to score."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tilecast.hw_profiles import Gpu
 from tilecast.model.workloads import Attention
 from tilecast.tables.read import Row, read_rows
 from tilecast.validate.fit import Case
@@ -26,17 +27,17 @@ def recorded_cases() -> list[Case]:
 
 def cases_of(rows: Iterable[Row]) -> list[Case]:
     """The rows that hold a measured time."""
-    return [_case(row, row.gpu.name) for row in rows if row.gpu and "time_us" in row.measured]
+    return [_case(row, row.gpu) for row in rows if row.gpu and "time_us" in row.measured]
 
 
-def _case(row: Row, gpu: str) -> Case:
-    label, fold = _label_and_fold(row.arguments, row.predict(row.gpu))
+def _case(row: Row, gpu: Gpu) -> Case:
+    label, fold = _label_and_fold(row.arguments, row.predict(gpu))
     weight = STEP_WEIGHT if "model" in row.arguments else 1.0
-    return Case(gpu, row.predict, row.measured["time_us"], label, fold, weight=weight)
+    return Case(gpu.name, row.predict, row.measured["time_us"], label, fold, weight=weight)
 
 
-def _label_and_fold(arguments: dict[str, Any], result: Any) -> tuple[str, str]:
-    """A model, a head layout or a weight's shape leaves the fit whole, so that it is predicted as a new one is."""
+def _label_and_fold(arguments: Mapping[str, Any], result: Any) -> tuple[str, str]:
+    """A model, a head layout or a weight's shape leaves the fit whole, to be predicted as a new one is."""
     if "model" in arguments:
         return f"{result.phase} step", str(arguments["model"])
     work = result.workload

@@ -165,7 +165,7 @@ class _Problem:
     def _users(self, constants: Sequence[Constant]) -> dict[Constant, Rows]:
         """The cases that each constant may move, found by moving all of its table at once."""
         errors = self._log_errors({}, np.arange(len(self.cases)))
-        users = {}
+        users: dict[Constant, Rows] = {}
         for gpus, family in dict.fromkeys((constant.gpus, constant.family) for constant in constants):
             table = [constant for constant in constants if (constant.gpus, constant.family) == (gpus, family)]
             rows = np.flatnonzero([case.gpu in gpus and case.fitted for case in self.cases])

@@ -89,7 +89,7 @@ def save(result: Refit, families: Collection[str] = ()) -> None:
 
 
 def _constants(architecture: str, gpus: Mapping[str, Gpu]) -> Iterator[Constant]:
-    """What the architecture's files list. A constant's first GPU is one whose file, or architecture, owns it."""
+    """What the architecture's files list. A constant's first GPU is its owner, or of its architecture."""
     members = [name for name, gpu in gpus.items() if gpu.architecture == architecture]
     for family, constants in gpus[members[0]].kernels.items():
         if leader_of(family) == family and fitted_on(family, architecture) == architecture:

@@ -122,9 +122,9 @@ def _promotes(dtype: str, gpu: Gpu) -> bool:
 def _sram_reads(tile: Tile, library: Library) -> int:
     """Rows of the two operands that a step reads from shared memory."""
     short, long = sorted(tile[:2])
-    if library.warpgroups:  # each 64-row slab of one operand meets all of the other
+    if library.warpgroups:  # each slab of one operand meets all of the other
         across, along = (short, long) if short % 64 == 0 else (long, short)
-        return ceil_div(across, 64) * (64 + along)
+        return across + ceil_div(across, library.slab_rows) * along
     return short * ceil_div(long, 64) + long * ceil_div(short, 64)  # each warp owns 64 x 64 results
 
 

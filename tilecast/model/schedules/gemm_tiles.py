@@ -30,13 +30,14 @@ class Library(NamedTuple):
     max_stages: int = 4
     least_split_steps: int = 6  # 0 if it never splits K
     warpgroups: bool = False  # persistent blocks in clusters, whose tensor cores read shared memory
+    slab_rows: int = 64  # of one operand, that one such instruction takes
 
 
 LIBRARIES = {
     "ampere": Library((64, 128, 256), 0, 2048),
     "ada": Library((64, 128, 256), 0, 1024),
     "hopper": Library((64, 128, 192, 256), 8, 4096, 16, 20, warpgroups=True),
-    "blackwell": Library((64, 128, 256), 8, 8192, 16, 20, warpgroups=True),
+    "blackwell": Library((64, 128, 256), 8, 8192, 16, 20, warpgroups=True, slab_rows=128),
     "cdna2": Library((32, 64, 128, 256), 0, 1024),
     "cdna3": Library((32, 64, 128, 256), 16, 2048),
     "rdna3": Library((32, 64, 128), 0, 1024),

@@ -1,4 +1,6 @@
-"""The backward pass of flash attention: a block takes a tile of keys, walks the queries and recomputes the scores."""
+"""Flash attention's backward pass: a block takes a tile of keys, walks the queries and recomputes scores."""
+
+from itertools import pairwise
 
 from tilecast.model.dtypes import ELEMENT_BYTES
 from tilecast.model.launch import Blocks, Launch, Operand, Plan, Sharing, Work, ceil_div, round_up
@@ -70,7 +72,7 @@ def _main(work: Attention, family: str, tiles: Tiles, dq_sum_bytes: float, dkv_b
 
 
 def _key_tiles(work: Attention, kv_len: int, tiles: Tiles) -> list[Blocks]:
-    """The query tiles that see each key tile of one head. Under a causal mask the first keys are seen most."""
+    """The query tiles that see each key tile of one head. Under a mask the first keys are seen most."""
     count, q_tiles = ceil_div(kv_len, tiles.block_n), ceil_div(work.q_len, tiles.block_m)
     if not work.masked:
         return [Blocks(count, q_tiles, q_tiles)]
@@ -86,10 +88,7 @@ def _key_tiles(work: Attention, kv_len: int, tiles: Tiles) -> list[Blocks]:
     corners = (earlier - reach, earlier, kv_len - reach)
     cuts = sorted({0, count, *(min(count, max(0, key // tiles.block_n)) for key in corners)})
     diagonal = max(1.0, tiles.block_n / tiles.block_m) * (2 if reach < kv_len else 1)
-    spans = (
-        (stop - first, steps_of(first), steps_of(stop - 1))
-        for first, stop in zip(cuts, cuts[1:], strict=False)
-    )
+    spans = ((stop - first, steps_of(first), steps_of(stop - 1)) for first, stop in pairwise(cuts))
     return [
         Blocks(length, first, last, masked_steps=min(diagonal, (first + last) / 2))
         for length, first, last in spans

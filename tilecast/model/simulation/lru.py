@@ -69,10 +69,8 @@ def _visits(operand: Operand, timeline: Timeline, tile_bytes: float) -> Visits:
     weight = timeline.steps if run * rounds > 1 and timeline.steps.any() else np.ones(blocks.size)
     share = np.minimum(1, weight * operand.visits * pieces / weight.sum())
     count = np.round(share * tiles).astype(np.int64).clip(min=weight > 0)
-    if share.max() > 0.75:  # a causal mask leaves each block a prefix, and a window a band
-        stop = count
-    else:
-        stop = np.maximum(count, (blocks % run + 1) * tiles // run)
+    # A causal mask leaves each block a prefix, and a window a band.
+    stop = count if share.max() > 0.75 else np.maximum(count, (blocks % run + 1) * tiles // run)
 
     block = np.repeat(blocks, count)
     turn = np.arange(block.size) - np.repeat(np.cumsum(count) - count, count)
