@@ -16,9 +16,10 @@ from tilecast.validate.cases import cases_of
 from tilecast.validate.fit import FOLDS, Case, Constant, fit
 from tilecast.validate.refit import NEVER_FITTED
 
-WORTHWHILE = 0.95  # more constants must bring the held-out error under this share of what it was
+WORTHWHILE = 0.9  # more constants must bring the held-out error under this share of what it was
 MOST_KERNELS, MOST_STEPS = 400, 40  # so many timings settle the constants; the rest are only scored
 UNMOVED, NEAR_PEAK = 0.002, 0.99
+STEP_RATES = ("hbm_efficiency", "sustained_efficiency")
 REQUEST_TIMES = {"ttft_ms": 1e3, "tpot_ms": 1e3, "latency_s": 1e6}  # with each one's microseconds
 
 
@@ -64,20 +65,11 @@ def error_pct(scored: Sequence[Scored]) -> float:
 
 
 def calibration(cases: Sequence[Case], gpu: Gpu) -> Calibration:
-    """Try the GPU's own constants, then its kernel families' as well."""
     name, best = cases[0].gpu, Calibration({}, unfitted(cases, gpu))
     of_kernels = mean(isinstance(row.result, Estimate) for row in best.scored) > 0.5
-    own = [Constant((name,), "", key) for key in Measured.model_fields if key not in NEVER_FITTED]
-    kernels = [
-        Constant((name,), family, key)
-        for family, constants in gpu.kernels.items()
-        for key in constants.model_dump(exclude_unset=True)
-        if of_kernels or key == "setup_us"  # whole steps can tell fixed costs, but not one pipe from another
-    ]
     shuffled, most = random.Random(0).sample(cases, len(cases)), MOST_KERNELS if of_kernels else MOST_STEPS
     sample, rest = shuffled[:most], shuffled[most:]
-
-    for constants in (own, own + kernels):
+    for constants in _freedoms(name, gpu, of_kernels):
         result = fit(sample, {name: gpu}, constants)
         fitted = result.gpus[name]
         pairs = zip(sample, result.held_out_us, strict=True)
@@ -91,6 +83,21 @@ def calibration(cases: Sequence[Case], gpu: Gpu) -> Calibration:
             }
             best = Calibration(moved, scored)
     return best
+
+
+def _freedoms(name: str, gpu: Gpu, of_kernels: bool) -> tuple[list[Constant], list[Constant]]:
+    """The constants to try: first few, then more."""
+    own = [Constant((name,), "", key) for key in Measured.model_fields if key not in NEVER_FITTED]
+    kernels = [
+        Constant((name,), family, key)
+        for family, constants in gpu.kernels.items()
+        for key in constants.model_dump(exclude_unset=True)
+    ]
+    if of_kernels:
+        return own, own + kernels
+    # Whole steps can tell fixed costs, memory and arithmetic apart, but not one kernel's pipes.
+    fixed_costs = [constant for constant in kernels if constant.name == "setup_us"]
+    return fixed_costs, fixed_costs + [constant for constant in own if constant.name in STEP_RATES]
 
 
 def at_rated_peaks(gpu: Gpu) -> list[str]:

@@ -1,7 +1,7 @@
 """Predicted traffic, block counts and occupancy against hardware counters."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from statistics import mean
@@ -33,10 +33,11 @@ class CounterScore:
 def counter_trials(gpu: Gpu, seed: int, own: bool) -> list[Trial]:
     """FA2, and if `own` each of our kernels."""
     sample = Sampler(seed)
-    draws = [partial(sample.prefill, impl) for impl in ("fa2", "naive", "tiled", "mma", "wgmma")]
+    draws: list[Callable[[], Trial]] = []
+    draws += [partial(sample.prefill, impl) for impl in ("fa2", "naive", "tiled", "mma", "wgmma")]
     draws += [partial(sample.decode, impl) for impl in ("fa2", "split-kv", "unified-max")]
-    products = [partial(sample.gemm, impl, 8) for impl in ("gemv", "flat", "flat-double")]
-    trials = [trial for draw in (*draws, *products) for trial in distinct(3, draw)]
+    draws += [partial(sample.gemm, impl, 8) for impl in ("gemv", "flat", "flat-double")]
+    trials = [trial for draw in draws for trial in distinct(3, draw)]
     return [trial for trial in trials if trial.runs_on(gpu) and (own or not trial.is_own)]
 
 

@@ -7,6 +7,7 @@ from functools import partial
 
 from tilecast.hw_profiles import Gpu
 from tilecast.validate.stopwatch import Draw, Stopwatch, Tensor, capture
+from tilecast.validate.trace import empty_kernel
 
 STREAM_BYTES = 2**29
 PROBE_SECONDS = 1e-3  # at rated peaks
@@ -67,7 +68,8 @@ def probe(stopwatch: Stopwatch, gpu: Gpu) -> Probed:
         sram_bandwidth=rate(*shared, repeats(*shared, gpu.sram_bandwidth)),
         hbm_latency_us=1e6 / rate(probes.chase, lambda _: _chain(4096), 4096),
         l2_latency_us=1e6 / rate(probes.chase, lambda _: _chain(64), 16384),
-        launch_us=stopwatch.time(lambda draw: partial(probes.chase, draw(1, 8), 0)).time_us,
+        # Our own launches overlap on Hopper, and the libraries' that this constant stands for do not.
+        launch_us=stopwatch.time(lambda _: empty_kernel).time_us,
         tensor_rate=rate(probes.multiply, operands, steps),
         sustained_rate=_sustained(stopwatch, partial(probes.multiply, operands(stopwatch.pool.draw), steps)),
     )
@@ -86,7 +88,8 @@ def _chain(links: int) -> Tensor:
 def _sustained(stopwatch: Stopwatch, call: Callable[[], float], launches: int = 50) -> float:
     """Work a second, once the call has run for long enough that the power limit sets the clock."""
     work, graph = launches * call(), capture([call] * launches)
-    start, replays_us = time.monotonic(), []
+    start = time.monotonic()
+    replays_us: list[float] = []
     while (elapsed := time.monotonic() - start) < HEATING_SECONDS + SUSTAINED_SECONDS or not replays_us:
         replay_us = stopwatch.replay_us(graph)
         replays_us += [replay_us] if elapsed > HEATING_SECONDS else []

@@ -10,7 +10,7 @@ from typing import Any
 
 from tilecast.validate.stopwatch import Call, Pool, Prepare
 
-MARKER = "spin_kernel"  # what torch.cuda._sleep launches
+MARKER = "spin_kernel"  # the name of `empty_kernel`
 NAME_LENGTH = 110
 
 Event = Mapping[str, Any]
@@ -46,11 +46,15 @@ def trace(prepares: Sequence[Prepare], pool: Pool) -> list[Launched]:
 
 def mark(call: Call) -> None:
     """Make the call between two marker kernels, by which a profiler's list is later cut into calls."""
+    empty_kernel()
+    call()
+    empty_kernel()
+
+
+def empty_kernel() -> None:
     import torch
 
-    torch.cuda._sleep(1)
-    call()
-    torch.cuda._sleep(1)
+    torch.cuda._sleep(1)  # one cycle
 
 
 def between_markers(kernels: Iterable[Event], name_key: str, calls: int) -> list[list[Event]]:

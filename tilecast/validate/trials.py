@@ -169,9 +169,10 @@ def decode(
 
 
 def prefill(impl: str, batch: int, heads: tuple[int, int, int], q_len: int, **more: Any) -> AttentionTrial:
-    layout = dict(zip(("q_heads", "kv_heads", "head_dim"), heads, strict=True))
+    q_heads, kv_heads, head_dim = heads
+    more = {"phase": "prefill", "kv_len": q_len} | more
     return AttentionTrial(
-        impl=impl, batch=batch, q_len=q_len, **layout | {"phase": "prefill", "kv_len": q_len} | more
+        impl=impl, batch=batch, q_heads=q_heads, kv_heads=kv_heads, head_dim=head_dim, q_len=q_len, **more
     )
 
 
