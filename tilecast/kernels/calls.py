@@ -37,7 +37,7 @@ class UnifiedMaxResult:
 
     @property
     def fallback_rows(self) -> int:
-        """How many rows, each one head of one query, met a score outside the safe range. Waits for the GPU."""
+        """Rows, each one head of one query, that met a score outside the safe range. Waits for the GPU."""
         return int(self._flags.flatten(1).any(1).sum())
 
 

@@ -66,6 +66,6 @@ def _require_layout(name: str, x: Tensor) -> None:
     misaligned = any(offset % ALIGNMENT_BYTES for offset in (x.data_ptr(), *strides))
     if x.stride(-1) != 1 or misaligned or row_bytes > WIDEST_ROW_BYTES:
         raise InputError(
-            f"`{name}` needs a contiguous last axis, and rows that start on {ALIGNMENT_BYTES}-byte boundaries "
-            f"at most 64 MiB apart; copy it with .clone(memory_format=torch.contiguous_format)"
+            f"`{name}` needs a contiguous last axis, and rows that start on {ALIGNMENT_BYTES}-byte "
+            "boundaries at most 64 MiB apart; copy it with .clone(memory_format=torch.contiguous_format)"
         )

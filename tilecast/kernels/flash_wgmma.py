@@ -193,7 +193,8 @@ def _consumer(tiles: WgmmaTiles) -> Callable[..., int]:
 
     @device
     def consume(
-        barriers: int, q_count: int, count: int, warpgroup: int, out: Any, row: int, key: int, kv_len: int, reach: int
+        barriers: int, q_count: int, count: int, warpgroup: int,
+        out: Any, row: int, key: int, kv_len: int, reach: int
     ) -> int:  # fmt: skip
         """Attends with this warpgroup's rows of one query tile, and writes them to `out`."""
         lane, warp_row = cuda.threadIdx.x & 31, ((cuda.threadIdx.x >> 5) - 4) * 16

@@ -62,7 +62,8 @@ def product_of_tiles(columns: int, accumulate: bool) -> Callable[..., Any]:
     """(c, a, b): c[64, columns] = a[64, 16] @ b[columns, 16]', both in shared memory, or c += that."""
     return statement(
         f"{{ .reg .b64 a, b; mov.b64 a, {{$1, {_LAYOUT}}}; mov.b64 b, {{$2, {_LAYOUT}}};"
-        f" wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.HALF.HALF $0, a, b, {accumulate:d}, 1, 1, 0, 0; }}",
+        f" wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.HALF.HALF"
+        f" $0, a, b, {accumulate:d}, 1, 1, 0, 0; }}",
         *(f"{'+' if accumulate else '='}f{columns // 2}", "r", "r"),
     )
 

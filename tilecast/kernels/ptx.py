@@ -57,9 +57,11 @@ mma = statement(
 )
 """(c, a, b0, b1): c[16, 8] += a[16, 16] @ b[16, 8], each spread over the warp's lanes."""
 
-await_inputs = statement("griddepcontrol.wait; griddepcontrol.launch_dependents;")
+await_inputs = statement("griddepcontrol.wait;")
 """Comes before a kernel first touches global memory.
 
-On Hopper a kernel is set up while the one before it still runs, and waits here for its results.
-The assembler drops the statement for earlier GPUs, which start kernels strictly in turn.
+From Hopper on, a kernel is set up while the one before it ends, and waits here for its results. The
+statement is left out for earlier GPUs, which start kernels strictly in turn.
 """
+admit_next_kernel = statement("griddepcontrol.launch_dependents;")
+"""Lets that set-up begin at once. Only for small blocks: the next kernel's land unevenly beside large."""

@@ -90,13 +90,14 @@ def run(
 
 
 @functools.cache
-def build(tiles: Tiles, unified: bool = False, fused_rope: bool = False) -> Kernel:
+def build(tiles: Tiles, unified: bool, fused_rope: bool) -> Kernel:
     head_dim, block_n, warps, stages = tiles.depth, tiles.block_n, tiles.warps, tiles.stages
     threads, warp_keys = tiles.threads, block_n // warps
     chunks, quads = head_dim // 8, head_dim // 4
     q_bytes, ring_bytes = 2 * ROWS * head_dim, stages * 4 * warp_keys * head_dim
     partial_row_bytes = 4 * (head_dim + 8)  # numerators, statistics, and padding against bank conflicts
-    await_queries = ptx.AWAIT_COPIES[stages]
+    # Queries that must be rotated come after the first keys, and others before them.
+    await_queries = ptx.AWAIT_COPIES[0 if fused_rope else stages]
     prefetch, sweep = _streaming(tiles, fused_rope)
 
     def split_kv(
@@ -137,11 +138,9 @@ def build(tiles: Tiles, unified: bool = False, fused_rope: bool = False) -> Kern
             else:
                 ptx.copy_async(destination, address(q[batch, token, head]) + 16 * chunk, row < rows)
         ptx.commit_copies()
-        if fused_rope:
-            await_all()
-        else:
+        if not fused_rope:
             prefetch(stream, lane)
-            await_queries()
+        await_queries()
         cuda.syncthreads()
 
         output = cuda.local.array((1, chunks, 4), float32)
@@ -195,7 +194,6 @@ def build(tiles: Tiles, unified: bool = False, fused_rope: bool = False) -> Kern
                 if column == 0:
                     ptx.store_float_pair(address(all_statistics[index, split]), statistics)
 
-    await_all = ptx.AWAIT_COPIES[0]
     return Kernel(split_kv, (tiles, unified, fused_rope), threads, tiles.smem_bytes)
 
 

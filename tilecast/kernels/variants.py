@@ -7,9 +7,13 @@ from tilecast.model.schedules.own.tiles import ATTENTION_TILES, HEAD_DIMS, LINEA
 
 def variants(capability: Capability) -> list[Kernel]:
     """Those that take longest to compile come first."""
-    decode_modes = ((True, False), (False, True), (False, False))
     return [
-        *(split_kv.build(tiles, *mode) for mode in decode_modes for tiles in ATTENTION_TILES["split-kv"]),
+        *(split_kv.build(tiles, True, False) for tiles in ATTENTION_TILES["unified-max"]),
+        *(
+            split_kv.build(tiles, False, fused)
+            for tiles in ATTENTION_TILES["split-kv"]
+            for fused in (True, False)
+        ),
         *(flash_wgmma.build(tiles) for tiles in ATTENTION_TILES["wgmma"] if capability == HOPPER),
         *map(flash_mma.build, ATTENTION_TILES["mma"]),
         *map(tiled.build, ATTENTION_TILES["tiled"]),

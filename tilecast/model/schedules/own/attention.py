@@ -111,8 +111,7 @@ def wgmma_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Pla
             masked = sum(run.length * run.copies * run.masked_steps for run in blocks)
             blocks = (Blocks.alike(jobs, launch.step_count / jobs, masked / jobs),)
             edge = Work(*(part * launch.block_count / jobs for part in edge))
-        fill_bytes = tiles.block_n * work.key_bytes
-        yield (launch._replace(blocks=blocks, edge=edge, persistent=True, fill_bytes=fill_bytes),)
+        yield (launch._replace(blocks=blocks, edge=edge, persistent=True),)
 
 
 def decode_plans(impl: str, work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:

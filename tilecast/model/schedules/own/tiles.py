@@ -1,9 +1,9 @@
 """The tiles of tilecast's own kernels, and what a block of each needs. The kernels are built from these.
 
-Register counts are the assembler's for Hopper, rounded up to the 8 in which they are allocated.
+Register counts are those of the kernels as compiled for Hopper. They move a little between CUDA versions.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilecast.model.launch import ceil_div
 from tilecast.model.schedules.limits import next_power_of_two
@@ -100,7 +100,7 @@ class CombineTiles:
     head_dim: int
     threads: int = 128
     loads: int = 8  # splits that a lane has in flight
-    regs: int = 80
+    regs: int = 112
 
     def lanes_sharing(self, splits: int) -> int:
         return min(WARP, next_power_of_two(ceil_div(splits, self.loads)))
@@ -109,24 +109,24 @@ class CombineTiles:
         return ceil_div(rows * self.head_dim // 4 * self.lanes_sharing(splits), self.threads)
 
 
+# Head dim, block_m, block_n, warps, stages and registers.
 _DECODE = (
     Tiles(128, 16, 128, 8, 2, 144),
     Tiles(128, 16, 64, 4, 2, 144),
     Tiles(128, 16, 32, 2, 3, 144),
-    Tiles(64, 16, 256, 8, 2, 112),
-    Tiles(64, 16, 128, 4, 2, 112),
-    Tiles(64, 16, 64, 4, 3, 96),
+    Tiles(64, 16, 256, 8, 2, 128),
+    Tiles(64, 16, 128, 4, 2, 128),
+    Tiles(64, 16, 64, 4, 3, 104),
 )
-# Head dim, block_m, block_n, warps, stages and registers.
 ATTENTION_TILES: dict[str, tuple[Tiles, ...]] = {
-    "naive": (NaiveTiles(128, 1, 128, 4, 1, 40), NaiveTiles(64, 1, 64, 2, 1, 40)),
-    "tiled": (TiledTiles(128, 64, 16, 2, 1, 208), TiledTiles(64, 64, 16, 2, 1, 128)),
+    "naive": (NaiveTiles(128, 1, 128, 4, 1, 56), NaiveTiles(64, 1, 64, 2, 1, 56)),
+    "tiled": (TiledTiles(128, 64, 16, 2, 1, 208), TiledTiles(64, 64, 16, 2, 1, 144)),
     "mma": (
         Tiles(128, 128, 64, 4, 1, 255),
         Tiles(128, 128, 32, 4, 1, 255),
         Tiles(128, 64, 64, 4, 1, 168),
-        Tiles(128, 64, 128, 4, 1, 255),
-        Tiles(64, 128, 64, 4, 1, 255),
+        Tiles(128, 64, 128, 4, 1, 240),
+        Tiles(64, 128, 64, 4, 1, 232),
         Tiles(64, 128, 128, 4, 1, 255),
         Tiles(64, 64, 64, 4, 1, 128),
         Tiles(64, 64, 128, 4, 1, 168),
@@ -138,25 +138,28 @@ ATTENTION_TILES: dict[str, tuple[Tiles, ...]] = {
         WgmmaTiles(64, 192, 128, 16, 2, 128),
     ),
     "split-kv": _DECODE,
-    "unified-max": _DECODE,
+    "unified-max": tuple(replace(tiles, regs=tiles.regs + 16) for tiles in _DECODE),
 }
-GEMV_TILES = tuple(
-    GemvTiles(4096, rows, 4, 8, 2, regs) for rows, regs in ((1, 64), (2, 80), (4, 104), (8, 128))
-)
-# K step, block_m, block_n, warps and registers. Of those with rows enough, the first that fits is used.
+
+# The step along K, block_m, block_n, warps, stages and registers.
 _FLAT = (
-    (1024, 8, 16, 8, 56),
-    (512, 8, 16, 4, 56),
-    (512, 16, 32, 4, 80),
-    (512, 32, 32, 4, 104),
-    (256, 64, 32, 4, 152),
-    (256, 64, 16, 4, 128),
-    (128, 64, 16, 2, 128),
+    FlatTiles(1024, 8, 16, 8, 2, 56),
+    FlatTiles(512, 8, 16, 4, 2, 64),
+    FlatTiles(512, 16, 32, 4, 2, 88),
+    FlatTiles(512, 32, 32, 4, 2, 112),
+    FlatTiles(256, 64, 32, 4, 2, 152),
+    FlatTiles(256, 64, 16, 4, 2, 96),
+    FlatTiles(128, 64, 16, 2, 2, 96),
 )
 LINEAR_TILES: dict[str, tuple[Tiles, ...]] = {
-    "gemv": GEMV_TILES,
-    "flat": tuple(FlatTiles(k, m, n, warps, 1, regs) for k, m, n, warps, regs in _FLAT),
-    "flat-double": tuple(FlatTiles(k, m, n, warps, 2, regs) for k, m, n, warps, regs in _FLAT),
+    "gemv": (
+        GemvTiles(4096, 1, 4, 8, 2, 64),
+        GemvTiles(4096, 2, 4, 8, 2, 80),
+        GemvTiles(4096, 4, 4, 8, 2, 96),
+        GemvTiles(2048, 8, 4, 8, 1, 128),
+    ),
+    "flat": tuple(replace(tiles, stages=1) for tiles in _FLAT),
+    "flat-double": _FLAT,
 }
 
 
