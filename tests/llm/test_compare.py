@@ -109,3 +109,10 @@ def test_bad_input_names_its_argument(options):
     with pytest.raises(InputError) as refusal:
         compare("llama-3.1-8b", **options)
     assert refusal.value.inputs == list(options)
+
+
+def test_the_verdict_tells_a_changed_gpu_from_the_real_one():
+    gpus = ["h100", tilecast.load_gpu("h100", {"hbm_bandwidth": "2x"})]
+    assert compare("llama-3.1-8b", gpu=gpus, tp=1, batch=8).verdict.startswith(
+        "h100-sxm with hbm_bandwidth=2x"
+    )

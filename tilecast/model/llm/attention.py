@@ -28,7 +28,7 @@ def attention_calls(deployment: Deployment, layer: Layer, parts: tuple[Part, ...
     matrices.pop("KV expansion", None)  # how it is applied depends on the phase
     for name, matrix in matrices.items():
         if "output" not in name:
-            yield from product(deployment, name, tokens, matrix)
+            yield product(deployment, name, tokens, matrix)
     match layer:
         case GroupedAttention():
             yield from _grouped(deployment, layer, parts, tokens)
@@ -40,7 +40,16 @@ def attention_calls(deployment: Deployment, layer: Layer, parts: tuple[Part, ...
             yield from _linear(deployment, layer, parts, tokens)
     for name, matrix in matrices.items():
         if "output" in name:
-            yield from product(deployment, name, tokens, matrix)
+            yield from _quantise(deployment, tokens, matrix.batch * matrix.k)
+            yield product(deployment, name, tokens, matrix)
+
+
+def _quantise(deployment: Deployment, tokens: int, width: int) -> Calls:
+    """Norms and activations quantise their results as they write them. Attention cannot."""
+    narrow, wide = deployment.product_dtype(deployment.weight_dtype), deployment.wide_dtype
+    if narrow != wide:
+        writes = width * ELEMENT_BYTES[narrow] / ELEMENT_BYTES[wide]
+        yield one_pass(deployment, f"quantise to {narrow}", tokens, width, writes, flops=2)
 
 
 def _grouped(deployment: Deployment, layer: GroupedAttention, parts: tuple[Part, ...], tokens: int) -> Calls:
@@ -85,7 +94,7 @@ def _latent(deployment: Deployment, layer: LatentAttention, parts: tuple[Part, .
             yield from _expanded(deployment, layer, part, heads)
             continue
         absorb = Matrix(layer.latent_dim, layer.nope_dim, heads, quantised=False)
-        yield from product(deployment, "absorb K into the query", part.tokens, absorb)
+        yield product(deployment, "absorb K into the query", part.tokens, absorb)
         if sparse:
             yield from _index(deployment, layer, part, part.kv_len)
             name = "sparse latent attention"
@@ -94,14 +103,14 @@ def _latent(deployment: Deployment, layer: LatentAttention, parts: tuple[Part, .
             work = _workload(deployment, part, heads, 1, row, layer.latent_dim)
             yield Call("latent attention", "attention", replace(work, latent=True))
         expand = Matrix(layer.v_head_dim, layer.latent_dim, heads, quantised=False)
-        yield from product(deployment, "expand V from the latent", part.tokens, expand)
+        yield product(deployment, "expand V from the latent", part.tokens, expand)
 
 
 def _expanded(deployment: Deployment, layer: LatentAttention, part: Part, heads: int) -> Calls:
     """Prefill rebuilds every head's K and V from the latents, the cached ones included."""
     rows, dim = part.batch * part.kv_len, layer.nope_dim + layer.rope_dim
     expansion = layer.matrices(deployment.model.hidden, deployment.attention_tp)["KV expansion"]
-    yield from product(deployment, "KV expansion", rows, expansion)
+    yield product(deployment, "KV expansion", rows, expansion)
     yield one_pass(deployment, "join K's parts", rows, heads * layer.nope_dim + layer.rope_dim, heads * dim)
     work = _workload(deployment, part, heads, heads, dim, layer.v_head_dim)
     yield Call("attention", "attention", replace(work, kv_dtype=work.dtype))

@@ -7,7 +7,7 @@ from tilecast.hw_profiles import Gpu
 from tilecast.model.llm.description import Model
 from tilecast.model.llm.generation import Generation
 from tilecast.model.llm.search import MAX_BATCH, Targets
-from tilecast.readable import digits, duration, listed, size
+from tilecast.readable import digits, dollars, duration, listed, size
 
 BOUND_WORDS = {
     "hbm": "memory bandwidth",
@@ -34,6 +34,13 @@ class Choice:
     @property
     def gpu(self) -> Gpu:
         return self.best.deployment.gpu
+
+    @property
+    def name(self) -> str:
+        """The GPU's, with any overrides."""
+        return (
+            f"{self.gpu.name} with {', '.join(self.gpu.overrides)}" if self.gpu.overrides else self.gpu.name
+        )
 
     @property
     def frontier(self) -> tuple[Generation, ...]:
@@ -86,7 +93,7 @@ class Comparison:
     @property
     def verdict(self) -> str:
         first, *others = self.choices
-        best, name = first.best, first.gpu.name
+        best, name = first.best, first.name
         if not first.meets_targets:
             return (
                 f"No set-up {'meets the targets' if best.fits else 'fits'}. The nearest is {name}, "
@@ -94,20 +101,20 @@ class Comparison:
             )
         figure = f"{digits(best.tokens_per_s_per_gpu)} tokens/s a GPU"
         if self.by_cost:
-            figure = f"${digits(best.cost_per_mtok or 0)} a million output tokens"
+            figure = f"{dollars(best.cost_per_mtok or 0)} a million output tokens"
         lead = f"{figure}, with {best.deployment.layout} at batch {best.batch}."
         if not others:
             return f"{name} is best at {lead}"
         if not others[0].meets_targets:
             return f"Only {name} meets the targets: {lead}"
         ratio = _merit(best, self.by_cost) / _merit(others[0].best, self.by_cost)
-        margin = f"{ratio:.2f} times {others[0].gpu.name}'s tokens a {'dollar' if self.by_cost else 'GPU'}"
+        margin = f"{ratio:.2f} times the tokens a {'dollar' if self.by_cost else 'GPU'} of {others[0].name}"
         doubt = ", but their error ranges overlap, so it is too close to call" if self.too_close else ""
         return f"{name} {'leads' if self.too_close else 'wins'}: {lead} That is {margin}{doubt}."
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        unpriced = [choice.gpu.name for choice in self.choices if choice.best.price is None]
+        unpriced = [choice.name for choice in self.choices if choice.best.price is None]
         if 0 < len(unpriced) < len(self.choices):
             partly = f"ranked by throughput a GPU, since {listed(unpriced)} came with no price"
             return (*self.choices[0].best.warnings, partly)

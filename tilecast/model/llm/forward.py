@@ -4,16 +4,7 @@ from tilecast.model.launch import ceil_div
 from tilecast.model.llm.attention import attention_calls
 from tilecast.model.llm.deployment import Deployment
 from tilecast.model.llm.layers import Matrix, Mlp, Moe
-from tilecast.model.llm.operations import (
-    Call,
-    Calls,
-    Part,
-    count_tokens,
-    exchange,
-    one_pass,
-    product,
-    quantise,
-)
+from tilecast.model.llm.operations import Call, Calls, Part, count_tokens, exchange, one_pass, product
 from tilecast.model.workloads import Experts, FixedCost
 
 
@@ -71,9 +62,9 @@ def _add_and_norm(deployment: Deployment, tokens: int) -> Call:
 def _mlp(deployment: Deployment, mlp: Mlp, tp: int, tokens: int, prefix: str = "") -> Calls:
     (up_name, up), (down_name, down) = mlp.matrices(deployment.model.hidden, tp).items()
     activation = "activation times up" if mlp.gated else "activation"
-    yield from product(deployment, prefix + up_name, tokens, up)
+    yield product(deployment, prefix + up_name, tokens, up)
     yield one_pass(deployment, prefix + activation, tokens, up.n, down.k, flops=4, exps=1)
-    yield from product(deployment, prefix + down_name, tokens, down)
+    yield product(deployment, prefix + down_name, tokens, down)
 
 
 def _dense(deployment: Deployment, mlp: Mlp, tokens: int) -> Calls:
@@ -87,11 +78,8 @@ def _dense(deployment: Deployment, mlp: Mlp, tokens: int) -> Calls:
 def _mixture(deployment: Deployment, moe: Moe, own_tokens: int, tokens: int) -> Calls:
     """A GPU routes its own tokens and runs the shared expert on them; its routed experts serve everyone's."""
     hidden, gpus = deployment.model.hidden, deployment.stage_gpus
-    yield from product(deployment, "router", own_tokens, moe.matrices(hidden, 1)["router"])
-    yield one_pass(deployment, "router top-k", own_tokens, moe.experts, moe.experts, exps=1, reduces=True)
+    yield product(deployment, "router", own_tokens, moe.matrices(hidden, 1)["router"])
     dtype = deployment.product_dtype(deployment.expert_dtype)
-    if dtype != deployment.wide_dtype:
-        yield quantise(deployment, own_tokens, hidden, dtype)
     width = ceil_div(moe.width, deployment.expert_tp)
     routing, stored = deployment.routing, deployment.expert_dtype
     routed = Experts(tokens, hidden, width, moe.experts, moe.topk, routing, dtype, stored, deployment.ep)
@@ -112,7 +100,7 @@ def _mixture(deployment: Deployment, moe: Moe, own_tokens: int, tokens: int) -> 
 def _head(deployment: Deployment, rows: int) -> Calls:
     model, tp = deployment.model, deployment.tp
     yield _add_and_norm(deployment, rows)._replace(name="last norm")
-    yield from product(deployment, "head", rows, Matrix(ceil_div(model.vocab, tp), model.hidden, 1, False))
+    yield product(deployment, "head", rows, Matrix(ceil_div(model.vocab, tp), model.hidden, 1, False))
     yield from exchange(deployment, "gather logits", "allgather", tp, rows * model.vocab)
 
 

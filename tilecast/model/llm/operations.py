@@ -50,18 +50,10 @@ class Call(NamedTuple):
 Calls = Iterator[Call]
 
 
-def product(deployment: Deployment, name: str, tokens: int, matrix: Matrix) -> Calls:
-    """A weight's product with the activations, which are first narrowed if it runs in a narrow type."""
+def product(deployment: Deployment, name: str, tokens: int, matrix: Matrix) -> Call:
     weight_dtype = deployment.weight_dtype if matrix.quantised else deployment.wide_dtype
     dtype = deployment.product_dtype(weight_dtype)
-    if dtype != deployment.wide_dtype:
-        yield quantise(deployment, tokens, matrix.batch * matrix.k, dtype)
-    yield Call(name, "matmul", Gemm(tokens, matrix.n, matrix.k, dtype, weight_dtype, matrix.batch))
-
-
-def quantise(deployment: Deployment, tokens: int, width: int, dtype: str) -> Call:
-    narrowed = width * ELEMENT_BYTES[dtype] / ELEMENT_BYTES[deployment.wide_dtype]
-    return one_pass(deployment, f"quantise {width} values to {dtype}", tokens, width, narrowed, flops=2)
+    return Call(name, "matmul", Gemm(tokens, matrix.n, matrix.k, dtype, weight_dtype, matrix.batch))
 
 
 def one_pass(

@@ -20,6 +20,7 @@ from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.workloads import Attention, Collective
 
 EVIDENCE_SHARE = 0.1  # of the time, from which an operation's evidence counts
+CORRELATION = 0.25  # of measured operations' errors: the range then holds about 80% of the recorded steps
 ENGINE_ALL_REDUCE = KernelChoice("vllm")
 
 
@@ -167,18 +168,16 @@ def _unchecked(estimate: Estimate) -> Estimate:
 def range_of(operations: Sequence[Operation]) -> tuple[float, float]:
     """An 80% range for the sum of their times.
 
-    Measured operations err each in its own way. The others rest on the same guesses, so their errors add up.
+    Measured operations err mostly in their own ways. The others rest on the same guesses, so they err as one.
     """
 
     def margin_us(end_us: Callable[[Estimate], float]) -> float:
-        measured, others = [], 0.0
+        margins: dict[bool, list[float]] = {True: [], False: []}
         for op in operations:
             margin = op.time_us * abs(end_us(op.estimate) / op.estimate.time_us - 1)
-            if op.estimate.evidence == "measured":
-                measured.append(margin)
-            else:
-                others += margin
-        return math.hypot(*measured, others)
+            margins[op.estimate.evidence == "measured"].append(margin)
+        apart, together = math.hypot(*margins[True]), sum(margins[True])
+        return math.sqrt((1 - CORRELATION) * apart**2 + CORRELATION * together**2 + sum(margins[False]) ** 2)
 
     time_us = sum(op.time_us for op in operations)
     return time_us - margin_us(attrgetter("low_us")), time_us + margin_us(attrgetter("high_us"))
