@@ -52,6 +52,13 @@ def test_an_unsplit_decode_loses_its_time_to_idle_sms_and_splits_are_the_remedy(
     assert remedy.speedup == estimate.time_us / ask(splits=splits).time_us > 4
 
 
+def test_a_combine_that_takes_much_of_the_time_is_named():
+    estimate = tilecast.attention(
+        gpu="h100", q_heads=8, kv_heads=1, head_dim=128, kv_len=16384, impl="fa2", splits=128
+    )
+    assert "the combine" in explain.cause(estimate)
+
+
 def test_a_streaming_product_gains_only_from_bandwidth_or_narrower_weights():
     ask = partial(tilecast.gemm, gpu="h100", m=1, n=32768, k=8192)
     assert explain.cause(ask()).startswith("HBM-bound, moving 512 MiB")  # 32,768 x 8,192 x 2 bytes

@@ -117,5 +117,5 @@ def _reasons(choice: Choice, comparison: Comparison) -> Iterator[str]:
     if choice.break_even_price is not None:
         side = "It wins up to" if choice is comparison.winner else "It would win below"
         yield f"{side} {dollars(choice.break_even_price)} an hour."
-    if choice.best.evidence == "extrapolated":
+    if choice.best.evidence == "extrapolated" and not choice.gpu.overrides:
         yield f"No timing on it checks {listed(choice.best.weakest)}."

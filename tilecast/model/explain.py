@@ -29,6 +29,7 @@ EVIDENCE: dict[Evidence, str] = {
     "extrapolated": "no timing on this GPU checks it",
 }
 THE_REST = "the rest"
+NOTABLE = 0.2  # of the time
 STARVED = 0.6  # a launch that has work for less than this share of the SMs is worth remarking on
 
 
@@ -53,12 +54,13 @@ def cause(estimate: Estimate) -> str:
     if bound not in ("hbm", "link") and main.busy_sms < STARVED * gpu.sms:
         return f"{main.busy_sms:,} of {gpu.sms:,} SMs {'has' if main.busy_sms == 1 else 'have'} work"
     if bound == "hbm":
-        return _streaming(estimate)
-    rate = estimate.flops / estimate.time_us * 1e6
-    pace = f"at {metric(rate, 'FLOP/s')} ({percent(rate / peak_flops(gpu, estimate.workload.dtype))} of peak)"
-    idle = 1 - main.balance
-    tail = f", with SMs idle for {percent(idle)} of it as the last blocks finish" if idle > 0.2 else ""
-    return f"bound by {RESOURCES[bound]}" + (f" {pace}{tail}" if estimate.flops else "")
+        largest = max(main.launch.operands, key=lambda operand: operand.bytes)
+        return (
+            f"HBM-bound, moving {size(estimate.traffic.hbm_bytes)} (mostly {largest.name}) {_pace(estimate)}"
+        )
+    return f"bound by {RESOURCES[bound]}" + (
+        "" if bound == "link" else f", {_pace(estimate)}{_drag(estimate)}"
+    )
 
 
 def step_cause(step: Step) -> str:
@@ -131,11 +133,22 @@ def _what_moves(step: Step) -> str:
     return f"{percent(cache)} of it KV cache" if cache >= 0.05 else "nearly all of it weights"
 
 
-def _streaming(estimate: Estimate) -> str:
-    moved = estimate.traffic.hbm_bytes
-    rate = moved / estimate.time_us * 1e6
-    largest = max(estimate.main.launch.operands, key=lambda operand: operand.bytes)
-    return (
-        f"HBM-bound, moving {size(moved)} (mostly {largest.name}) "
-        f"at {percent(rate / estimate.gpu.hbm_bandwidth)} of the rated bandwidth"
-    )
+def _pace(estimate: Estimate) -> str:
+    """Its rate against whichever rated peak it comes nearer."""
+    gpu, seconds = estimate.gpu, estimate.time_us / 1e6
+    of_bandwidth = estimate.traffic.hbm_bytes / seconds / gpu.hbm_bandwidth
+    of_peak = estimate.flops / seconds / peak_flops(gpu, estimate.workload.dtype)
+    if estimate.bound == "hbm" or of_bandwidth > of_peak:
+        return f"at {percent(of_bandwidth)} of the rated bandwidth"
+    return f"at {metric(estimate.flops / seconds, 'FLOP/s')} ({percent(of_peak)} of peak)"
+
+
+def _drag(estimate: Estimate) -> str:
+    """A second cause, if there is a large one."""
+    for timed in estimate.launches:
+        if timed.launch.auxiliary and timed.time_us > NOTABLE * estimate.time_us:
+            return (
+                f", and the {timed.launch.kernel} takes {percent(timed.time_us / estimate.time_us)} of that"
+            )
+    idle = 1 - estimate.main.balance
+    return f", with SMs idle for {percent(idle)} of it as the last blocks finish" if idle > NOTABLE else ""
