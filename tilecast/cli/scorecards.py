@@ -101,7 +101,7 @@ def _claims(runs: SavedRuns) -> Iterator[Section]:
         found = list(findings(gpu, {"time_us": report.time_us, "hbm_bytes": report.hbm_bytes}))
         for topic in {one.topic.title: one.topic for one in found}.values():
             its = [one for one in found if one.topic is topic]
-            header = ["claim", "published", f"predicted, {topic.gpu}", f"predicted, {gpu.name}"]
+            header = ["claim", "published", f"predicted, {topic.gpu}", f"predicted, our {gpu.name}"]
             rows = [
                 [one.claim.title, *(_ratio(ratio, one) for ratio in _ratios(one).values()), one.verdict]
                 for one in its
@@ -111,7 +111,7 @@ def _claims(runs: SavedRuns) -> Iterator[Section]:
             if topic.other_gpus:
                 header = ["claim", *(load_gpu(name).title for name in topic.other_gpus)]
                 rows = [[one.claim.title, *map(_ratio, one.on_other_gpus.values())] for one in its]
-                text = "Predicted only, for the same tiles. A dash is a kernel that could not launch there."
+                text = "Predicted only, with the efficiencies of our kernels on H100. A dash is a kernel that could not launch there."
                 yield Section("claims", f"{topic.title} on its other GPUs", text, header, rows, [])
 
 
@@ -170,7 +170,7 @@ def _print_tables(sections: Sequence[Section]) -> None:
         print_table(header, rows)
     if sections[-1].name == "claims":
         say()
-        say(CLAIMS_INTRODUCTION, " Columns named for a GPU are predictions.")
+        say(CLAIMS_INTRODUCTION, " Columns that name a GPU are predictions.")
 
 
 def _markdown(runs: SavedRuns, sections: Sequence[Section]) -> Iterator[str]:

@@ -69,26 +69,28 @@ def _tiling() -> Topic:
 
 
 def _flashdecoding() -> Topic:
-    def claims() -> Iterator[Claim]:
-        for batch, keys, *published_us in (
-            *((256, 256, 390.5, 63.4), (64, 1024, 364.8, 77.7), (16, 4096, 401.7, 57.0)),
-            *((4, 16384, 582.7, 58.2), (1, 65536, 2300.6, 64.4), (1, 131072, 4592.2, 106.6)),
-        ):
-            ours = decode("split-kv", batch, (16, 2, 128), keys, dtype="fp16")
-            fa2 = ours.with_library()
-            old_fa2 = replace(fa2, splits=1, q_len=2)  # a second token is how today's FA2 loses GQA packing
-            title, (unsplit_us, split_us) = f"batch {batch}, {keys:,} keys", published_us
-            yield Claim(
-                title, replace(ours, splits=1), ours, (unsplit_us, split_us), as_published=(old_fa2, fa2)
-            )
+    published_us = {
+        (256, 256): (390.5, 63.4),
+        (64, 1024): (364.8, 77.7),
+        (16, 4096): (401.7, 57.0),
+        (4, 16384): (582.7, 58.2),
+        (1, 65536): (2300.6, 64.4),
+        (1, 131072): (4592.2, 106.6),
+    }
+    library, ours = [], []
+    for (batch, keys), times_us in published_us.items():
+        split, shape = decode("split-kv", batch, (16, 2, 128), keys, dtype="fp16"), f"{batch} x {keys:,}"
+        fa2 = split.with_library()
+        library.append(Claim(f"FA2 then over now: {shape}", replace(fa2, splits=1, q_len=2), fa2, times_us))
+        ours.append(Claim(f"Our kernel unsplit over split: {shape}", replace(split, splits=1), split))
 
     notes = (
-        "Unsplit over split decode, in fp16 with 16 query and 2 KV heads of 128 "
-        "(pytorch.org/blog/flash-decoding). The paper's column predicts FA2 with neither splits nor GQA "
-        "packing, against today's FA2. Our kernel packs heads either way, so its ratio is the gain of "
-        "splitting alone."
+        "Decode of batch x keys, in fp16 with 16 query and 2 KV heads of 128 "
+        "(pytorch.org/blog/flash-decoding). FA2 as it was then is today's with no splits, and with a second "
+        "query token, which turns its GQA packing off. Our kernel packs heads either way, so its rows are "
+        "the gain of splitting alone."
     )
-    return Topic("FlashDecoding", "a100-sxm-80gb", notes, list(claims()))
+    return Topic("FlashDecoding", "a100-sxm-80gb", notes, library + ours)
 
 
 def _flashdecoding_pp() -> Topic:

@@ -22,6 +22,16 @@ def fa2_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, causal: bool, wi
     )
 
 
+def fa2_unsplit(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Call:
+    """The call to FA2's variable-length entry, which never splits the keys of two or more queries."""
+    import torch
+
+    sequences = torch.arange(len(q) + 1, dtype=torch.int32, device=q.device)
+    lengths = (sequences * q.shape[1], sequences * k.shape[1], q.shape[1], k.shape[1])
+    tokens = [x.flatten(0, 1) for x in (q, k, v)]
+    return lambda: torch.ops.aten._flash_attention_forward(*tokens, *lengths, 0.0, causal, False)
+
+
 def _fa2_forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, window: int) -> Tensor:
     # scaled_dot_product_attention has no window, and aligns its mask to the first key.
     import torch

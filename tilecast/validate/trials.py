@@ -102,6 +102,8 @@ class AttentionTrial(Trial):
         q, k, v, *gradient = inputs
         if gradient:
             return library.fa2_backward(gradient[0], q, k, v, self.causal, self.window)
+        if self.impl == "fa2" and self.splits == 1:
+            return library.fa2_unsplit(q, k, v, self.causal)
         if self.impl == "fa2":
             return lambda: library.fa2(q, k, v, self.causal, self.window)
         if self.impl == "cudnn":
