@@ -111,7 +111,7 @@ def _claims(runs: SavedRuns) -> Iterator[Section]:
             if topic.other_gpus:
                 header = ["claim", *(load_gpu(name).title for name in topic.other_gpus)]
                 rows = [[one.claim.title, *map(_ratio, one.on_other_gpus.values())] for one in its]
-                text = "Predicted only, with the efficiencies of our kernels on H100. A dash is a kernel that could not launch there."
+                text = "Predicted only, with the efficiencies that our kernels reach on Hopper."
                 yield Section("claims", f"{topic.title} on its other GPUs", text, header, rows, [])
 
 
