@@ -134,11 +134,11 @@ def _what_moves(step: Step) -> str:
 
 
 def _pace(estimate: Estimate) -> str:
-    """Its rate against whichever rated peak it comes nearer."""
+    """Its rate against a rated peak: HBM's where it mostly waits for data, else the tensor cores'."""
     gpu, seconds = estimate.gpu, estimate.time_us / 1e6
     of_bandwidth = estimate.traffic.hbm_bytes / seconds / gpu.hbm_bandwidth
     of_peak = estimate.flops / seconds / peak_flops(gpu, estimate.workload.dtype)
-    if estimate.bound == "hbm" or of_bandwidth > of_peak:
+    if estimate.bound == "hbm" or (estimate.bound in ("latency", "l2") and of_bandwidth > of_peak):
         return f"at {percent(of_bandwidth)} of the rated bandwidth"
     return f"at {metric(estimate.flops / seconds, 'FLOP/s')} ({percent(of_peak)} of peak)"
 
@@ -147,8 +147,8 @@ def _drag(estimate: Estimate) -> str:
     """A second cause, if there is a large one."""
     for timed in estimate.launches:
         if timed.launch.auxiliary and timed.time_us > NOTABLE * estimate.time_us:
-            return (
-                f", and the {timed.launch.kernel} takes {percent(timed.time_us / estimate.time_us)} of that"
-            )
+            return f", and the {timed.launch.kernel} takes {percent(timed.time_us / estimate.time_us)} of the time"
     idle = 1 - estimate.main.balance
-    return f", with SMs idle for {percent(idle)} of it as the last blocks finish" if idle > NOTABLE else ""
+    return (
+        f", with SMs idle for {percent(idle)} of the time as the last blocks finish" if idle > NOTABLE else ""
+    )
