@@ -146,9 +146,8 @@ def _pace(estimate: Estimate) -> str:
 def _drag(estimate: Estimate) -> str:
     """A second cause, if there is a large one."""
     for timed in estimate.launches:
-        if timed.launch.auxiliary and timed.time_us > NOTABLE * estimate.time_us:
-            return f", and the {timed.launch.kernel} takes {percent(timed.time_us / estimate.time_us)} of the time"
-    idle = 1 - estimate.main.balance
-    return (
-        f", with SMs idle for {percent(idle)} of the time as the last blocks finish" if idle > NOTABLE else ""
-    )
+        if timed.launch.auxiliary and (share := timed.time_us / estimate.time_us) > NOTABLE:
+            return f", and the {timed.launch.kernel} takes {percent(share)} of the time"
+    if (idle := 1 - estimate.main.balance) > NOTABLE:
+        return f", with SMs idle for {percent(idle)} of the time as the last blocks finish"
+    return ""
