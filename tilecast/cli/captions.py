@@ -1,4 +1,4 @@
-"""The words on a figure, and the flags of the commands that only draw."""
+"""What a figure of some answers is called and drawn against, and the flags of the commands that only draw."""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -9,7 +9,6 @@ import typer
 from tilecast.cli.columns import cell, label
 from tilecast.hw_profiles.figures import DIMENSIONS
 from tilecast.tables.answers import Answer
-from tilecast.tables.inputs import INPUTS
 
 OutputOption = Annotated[
     Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.", rich_help_panel="Output")
@@ -21,8 +20,11 @@ TitleOption = Annotated[
 ALWAYS_STATED = ("batch", "context", "input_len", "output_len", "dtype")  # even when left to their defaults
 
 
-def is_number(name: str) -> bool:
-    return name in DIMENSIONS or (name in INPUTS and INPUTS[name].is_number)
+def axes_among(names: Sequence[str], answers: Sequence[Answer]) -> list[str]:
+    """The inputs that are numbers throughout, the one with the most values first."""
+    values = {name: {one.record[name] for one in answers} for name in names}
+    numbers = [name for name in names if all(type(value) in (int, float) for value in values[name])]
+    return sorted(numbers, key=lambda name: -len(values[name]))
 
 
 def conditions(answers: Sequence[Answer], besides: Collection[str]) -> str:
@@ -36,5 +38,7 @@ def conditions(answers: Sequence[Answer], besides: Collection[str]) -> str:
 def subject(answers: Sequence[Answer], otherwise: str) -> str:
     """What ran: "llama-3.1-8b decode", or with no model "Attention prefill"."""
     models, phases = ({one.record.get(key) for one in answers} - {None} for key in ("model", "phase"))
-    name = otherwise if not models else cell("model", answers[0].record) if len(models) == 1 else "Models"
-    return f"{name} {phases.pop()}" if len(phases) == 1 else name
+    phase = str(phases.pop()) if len(phases) == 1 else ""
+    if len(models) > 1:
+        return phase.capitalize() or "Models"
+    return f"{cell('model', answers[0].record) if models else otherwise} {phase}".strip()

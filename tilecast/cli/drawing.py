@@ -6,15 +6,15 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from tilecast import plots
-from tilecast.cli.captions import conditions, is_number, named, subject
-from tilecast.cli.columns import cell
+from tilecast.cli.captions import axes_among, conditions, subject
+from tilecast.cli.columns import cell, label
 from tilecast.cli.options import View
 from tilecast.errors import InputError
 from tilecast.hw_profiles.figures import DIMENSIONS
 from tilecast.model.estimate import Estimate
 from tilecast.model.llm import Generation, Memory, Step
 from tilecast.plots.style import SIZE_UNITS, TIME_UNITS, number, unit_for
-from tilecast.readable import duration
+from tilecast.readable import counted, duration
 from tilecast.tables.answers import Answer
 from tilecast.tables.kinds import Kind
 from tilecast.tables.records import Record
@@ -45,11 +45,12 @@ RESULTS = {
 RANGED = dict.fromkeys(("time_us", "ttft_ms", "tpot_ms", "max_gap_ms", "latency_s", "cost_per_mtok"), 1)
 RANGED |= dict.fromkeys(("tokens_per_s", "tokens_per_s_per_gpu"), -1)
 MICROSECONDS = {"us": 1, "ms": 1e3, "s": 1e6}
+ACRONYMS = ("hbm", "l2", "sram")
 TOKENS = ("context", "kv_len", "q_len", "input_len", "output_len", "window", "chunk_size", "page_size")
 
 
 def draw(kind: Kind, key: str, answers: Sequence[Answer], varying: Sequence[str], view: View) -> None:
-    """A sweep shows the result `key`, and one answer its parts. `view.plot` picks another result or figure."""
+    """A sweep shows the result `key`, and one answer its parts, unless `view.plot` picks another."""
     assert view.output
     answered = [one for one in answers if one.record[key] is not None]
     if not answered:
@@ -61,8 +62,10 @@ def draw(kind: Kind, key: str, answers: Sequence[Answer], varying: Sequence[str]
     subtitle = conditions(answered, besides=("model", "phase"))
     if plot in figures:
         if len(answered) > (most := 1 if plot == "timeline" else MAX_SIDE_BY_SIDE):
-            raise InputError(f"`plot` {plot} shows up to {most}, not {len(answered):,} answers; add `top`")
-        results = {named(one.record, varying): kind.ask(one.point)() for one in answered}
+            raise InputError(
+                f"`plot` {plot} has room for {counted(most, 'answer')}, not {len(answered):,}; add `top`"
+            )
+        results = {label(one.record, varying): kind.ask(one.point)() for one in answered}
         figure = _parts(plot, results, heading, subtitle)
     else:
         figure = _sweep(_result_key(plot, kind, answered, figures), answers, varying, heading, subtitle)
@@ -72,7 +75,10 @@ def draw(kind: Kind, key: str, answers: Sequence[Answer], varying: Sequence[str]
 def _parts(plot: str, results: dict[str, Any], heading: str, subtitle: str) -> Figure:
     first = next(iter(results.values()))
     if plot == "timeline":
-        return plots.timeline(first, title=f"{heading}: {first.impl} on the SMs", subtitle=subtitle)
+        try:
+            return plots.timeline(first, title=f"{heading}: {first.impl} on the SMs", subtitle=subtitle)
+        except InputError as error:
+            raise InputError(f"cannot draw a timeline, but `plot` traffic would work: {error}") from None
     if plot == "memory":
         memories = {name: getattr(result, "memory", result) for name, result in results.items()}
         return plots.memory_budget(memories, title=f"{heading}: memory of the fullest GPU", subtitle=subtitle)
@@ -103,16 +109,16 @@ def _sweep(
 ) -> Figure:
     """The two longest lists of numbers are the axes. Whatever else varies names a line, a bar or a panel."""
     records = [one.record for one in answers]
-    numbers = sorted(filter(is_number, varying), key=lambda name: -len({record[name] for record in records}))
-    axes = numbers[:2]
+    axes = axes_among(varying, answers)[:2]
     series = [name for name in varying if name not in axes] or ["gpu"] * (not axes)
     value, scale = _value_axis(key, records)
     if axes:
         records.sort(key=lambda record: record[axes[0]])
     readings = list(_readings(records, key, scale, axes, series))
     what = value.partition(" (")[0]
+    heading = heading if heading.lower() == what else f"{heading}: {what}"
     words = {
-        "title": f"{heading}: {what}" + f" against {' and '.join(axes)}" * bool(axes),
+        "title": heading + f" against {' and '.join(axes)}" * bool(axes),
         "subtitle": subtitle,
     }
     if not axes:
@@ -128,10 +134,13 @@ def _readings(
     """A reading's note says where the bound changes along its line."""
     bounds: dict[str, str] = {}
     for record in records:
-        name, bound = named(record, series), record.get("bound")
-        note = f"{bound}-bound" if bound and bounds.setdefault(name, bound) != bound else ""
-        if note:
-            bounds[name] = record["bound"]
+        name, bound = label(record, series), record.get("bound")
+        note = ""
+        if axes and bound and bounds.setdefault(name, bound) != bound:
+            bounds[name], note = (
+                bound,
+                f"{bound.upper() if bound in ACRONYMS else bound}-bound from {cell(axes[0], record)}",
+            )
         value = None if record[key] is None else record[key] / scale
         x, y, *_ = *(record[axis] for axis in axes), 0, 0
         yield plots.Reading(

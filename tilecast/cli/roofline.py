@@ -7,18 +7,20 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tilecast.cli.captions import OutputOption, TitleOption, conditions, is_number, named, subject
+from tilecast.cli.captions import OutputOption, TitleOption, axes_among, conditions, subject
+from tilecast.cli.columns import label
 from tilecast.cli.options import sweeps
 from tilecast.cli.terminal import note, progress
 from tilecast.errors import InputError
-from tilecast.hw_profiles import load_gpu
+from tilecast.hw_profiles import Gpu, load_gpu
 from tilecast.hw_profiles.figures import DIMENSIONS
+from tilecast.model.explain import gpu_label
 from tilecast.model.llm import Step
 from tilecast.readable import counted
 from tilecast.tables.answers import Answer, answer
 from tilecast.tables.inputs import INPUTS
 from tilecast.tables.kinds import ATTENTION, STEP, Kind
-from tilecast.tables.read import read_rows
+from tilecast.tables.read import Row, read_rows
 from tilecast.tables.sweep import Point, Sweep
 
 if TYPE_CHECKING:
@@ -26,8 +28,8 @@ if TYPE_CHECKING:
 
 MAX_POINTS = 5000
 # With no flag for it, the shape is this one. With no flags at all, it is also a prefill of batch 4.
-SHAPE = {"q_heads": [32], "head_dim": [128], "kv_len": [4096]}
-EXAMPLE = {"phase": ["prefill"], "batch": [4]}
+SHAPE: dict[str, object] = {"q_heads": 32, "head_dim": 128, "kv_len": 4096}
+EXAMPLE = {"phase": "prefill", "batch": 4}
 # With no flag that picks a kernel, each of these that runs on the GPU is drawn.
 VARIANTS = {
     "nvidia": ("unfused", "fa1", "fa2", "fa3"),
@@ -49,7 +51,7 @@ def roofline(
     """Draw a roofline: attention's variants or, with a MODEL, each operation of a step.
 
     It takes the flags of `attention`, or with a MODEL those of `decode` and --phase prefill.
-    A list of numbers becomes a trail. The GPU is h100 unless you name some.
+    A list of numbers becomes a trail. Without --gpu, the GPU is h100, or those of the measured rows.
 
     tilecast roofline llama-3.1-8b --gpu a100,h100,mi300x --batch 32 -o roofline.png
     """
@@ -61,10 +63,12 @@ def roofline(
     _check_flags(kind, asked)
     if len(sweep) > MAX_POINTS:
         raise InputError(f"a roofline holds up to {MAX_POINTS:,} points, not {len(sweep):,}; shorten a list")
-    gpus_given = "gpu" in sweep.axes
-    sweep = sweep if gpus_given else Sweep({"gpu": [load_gpu("h100")], **sweep.axes})
-    marks = _measured(measured, sweep, gpus_given or bool(asked)) if measured else []
-    heading, subtitle = "Measured kernels on the roofline", measured.name if measured else ""
+    rows = [row for row in read_rows(measured) if "time_us" in row.measured] if measured else []
+    if "gpu" not in sweep.axes:
+        gpus = list(dict.fromkeys(row.gpu for row in rows if row.gpu)) or [load_gpu("h100")]
+        sweep = Sweep({"gpu": gpus, **sweep.axes})
+    marks = _measured(measured, rows, sweep.gpus) if measured else []
+    heading, subtitle = "Measurements on the roofline", measured.name if measured else ""
     if asked or not measured:
         sweep = _with_a_shape(sweep, asked) if kind is ATTENTION else sweep
         answers = list(_answers(kind, sweep))
@@ -72,26 +76,24 @@ def roofline(
         heading = f"{subject(answers, 'Attention')} on the roofline"
         subtitle = conditions(answers, besides=("gpu", "model", "phase", *DIMENSIONS))
         if kind is STEP and len(answers) == len(sweep.gpus):
-            subtitle += "; each operation with its share of the step's time"
-    figure = plots.roofline(marks, gpus=sweep.gpus * gpus_given, title=title or heading, subtitle=subtitle)
+            subtitle += "\nEach operation that does arithmetic, with its share of the step's time"
+    figure = plots.roofline(marks, gpus=sweep.gpus, title=title or heading, subtitle=subtitle)
     plots.save(figure, output)
     note(f"wrote {output}")
 
 
 def _check_flags(kind: Kind, asked: Sequence[str]) -> None:
     if stray := next((name for name in asked if name not in kind.defaults), None):
-        way_out = (
-            "for one attention call; leave out `model`" if kind is STEP else "for a model; give a `model`"
-        )
-        raise InputError(f"`{stray}` is {way_out}, or leave it out")
+        way_out = "one attention call, so it cannot go with" if kind is STEP else "a whole model; give"
+        raise InputError(f"`{stray}` is for {way_out} a `model`")
 
 
 def _with_a_shape(sweep: Sweep, asked: Sequence[str]) -> Sweep:
     axes = dict(sweep.axes)
     shaped = any(INPUTS[name].section == "Shape" for name in asked)
-    for name, values in (SHAPE if shaped else EXAMPLE | SHAPE).items():
+    for name, value in (SHAPE if shaped else EXAMPLE | SHAPE).items():
         if name != "kv_len" or not axes.keys() & {"q_len", "kv_lens"}:
-            axes.setdefault(name, values)
+            axes.setdefault(name, [value])
     return Sweep(axes)
 
 
@@ -128,31 +130,26 @@ def _predicted(kind: Kind, answers: Sequence[Answer], sweep: Sweep) -> Iterator[
     from tilecast.plots import Mark
 
     varying = [name for name in sweep.varying if name in INPUTS]
-    numbers = [name for name in varying if is_number(name)]
-    trail = [max(numbers, key=lambda name: len(sweep.axes[name]))] if numbers else []
+    trail = axes_among(varying, answers)[:1]
     series = [name for name in dict.fromkeys(["impl"] * (kind is ATTENTION) + varying) if name not in trail]
     for point, record, *_ in sorted(answers, key=lambda one: [one.record[name] for name in trail]):
-        yield Mark(kind.ask(point)(), named(record, series), named(record, trail))
+        yield Mark(kind.ask(point)(), label(record, series), label(record, trail))
 
 
-def _measured(path: Path, sweep: Sweep, only_its_gpus: bool) -> list["Mark"]:
-    """A row that names no GPU was measured on the sweep's first."""
+def _measured(path: Path, rows: Sequence[Row], gpus: Sequence[Gpu]) -> list["Mark"]:
+    """The rows of those GPUs. A row that names none was measured on the first."""
     from tilecast.plots import Mark
 
     marks = []
-    for row in read_rows(path):
-        gpu = row.gpu or sweep.gpus[0]
-        if "time_us" in row.measured and (gpu in sweep.gpus or not only_its_gpus):
+    for row in rows:
+        if (gpu := row.gpu or gpus[0]) in gpus:
             try:
                 result = row.predict(gpu)
             except InputError as error:
                 raise InputError(f"{path}, line {row.line}: {error.spelled(str)}") from None
-            if result.flops:
-                series = result.deployment.model.name if isinstance(result, Step) else result.impl
-                marks.append(Mark(result, series, measured_us=row.measured["time_us"]))
-    if not marks:
-        where = f" on {', '.join(gpu.name for gpu in sweep.gpus)}" * only_its_gpus
-        raise InputError(
-            f"{path} has no row of arithmetic with a time_us{where}; check its columns and `gpu`"
-        )
+            series = result.deployment.model.name if isinstance(result, Step) else result.impl
+            marks.append(Mark(result, series, measured_us=row.measured["time_us"]))
+    if not any(mark.result.flops for mark in marks):
+        where = ", ".join(map(gpu_label, gpus))
+        raise InputError(f"{path} has no row of arithmetic with a time_us on {where}; check it and `gpu`")
     return marks

@@ -50,7 +50,7 @@ def predicted_against_measured(
     margin = 1.3 * (times.max() / times.min()) ** 0.03
     ends = np.array([times.min() / margin, times.max() * margin])
     for axis in grid[0].xaxis, grid[0].yaxis:
-        style.log_axis(axis, ends[0], ends[1], style.number)
+        style.log_axis(axis, ends[0], ends[1])
     size, legend = 6.0 if count < 100 else 3.2, dict[str, Artist]()
     for index, (label, rows) in enumerate(by_label.items()):
         shade, shape = style.colour(index), style.marker(index)
@@ -58,8 +58,8 @@ def predicted_against_measured(
             points = times[:, np.intersect1d(rows, inside)]
             axes.plot(*points, shape, color=shade, markersize=size, alpha=0.65, markeredgewidth=0)
         if label:
-            legend[f"{style.shown(label, 36)}: {errors[rows].mean():.1%} on {len(rows):,}"] = style.key(
-                shade, shape
+            legend[f"{style.shown(label, 30)}: {errors[rows].mean():.1%} on {counted(len(rows), 'row')}"] = (
+                style.key(shape, shade)
             )
     for axes, inside in zip(grid, by_panel.values(), strict=True):
         _draw_reference(axes, ends, errors[inside])

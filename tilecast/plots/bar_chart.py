@@ -7,11 +7,10 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
-from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from tilecast.errors import InputError
 from tilecast.plots import style
-from tilecast.plots.style import INK, POINTS_AN_INCH, SMALL_SIZE
+from tilecast.plots.style import INK, SMALL_SIZE
 
 MAX_ROWS = 80
 ROW_INCHES = 0.3
@@ -26,7 +25,7 @@ class Bar(NamedTuple):
 
     @property
     def end(self) -> float:
-        return max(sum(self.parts.values()), *self.span or (0, 0))
+        return max(sum(self.parts.values()), *self.span or (0,))
 
 
 def bar_chart(
@@ -39,10 +38,12 @@ def bar_chart(
     remarks: Mapping[str, Artist] | None = None,
     order: Sequence[str] = (),
 ) -> Figure:
-    """Panels side by side, with the same rows and scale. `shades` colours the parts; `remarks` joins the legend."""
+    """Panels with the same rows and scale. `shades` colours the parts, and `remarks` joins the legend."""
     bars = [bar for own in panels.values() for bar in own]
     present = dict.fromkeys(bar.row for bar in bars)
     rows = {row: place for place, row in enumerate(row for row in order or present if row in present)}
+    if not rows:
+        raise InputError("there is nothing to draw; give at least one result")
     if len(rows) > MAX_ROWS:
         raise InputError(f"a figure holds up to {MAX_ROWS} bars, not {len(rows):,}; keep fewer with `top`")
     names = ["\n".join(map(style.shown, row.split("\n", 1))) for row in rows]
@@ -58,15 +59,14 @@ def bar_chart(
     first = grid[0]
     first.set_yticks(range(len(rows)), names)
     first.set_ylim(len(rows) - 0.4, -0.6)
-    first.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-    first.xaxis.set_major_formatter(FuncFormatter(lambda value, _: style.number(value)))
+    style.plain_axis(first.xaxis, 5)
     style.name_axes(grid, x, "")
     used = {name for bar in bars for name, length in bar.parts.items() if length and name}
     legend: dict[str, Artist] = {name: Patch(color=shades[name]) for name in shades if name in used}
     style.finish(figure, {**legend, **(remarks or {})})
-    room = first.bbox.width * POINTS_AN_INCH / figure.dpi
+    room, _ = style.in_points(first)
     ends = (bar.end / max(0.2, 1 - (style.extent(bar.text) + 2 * PAD) / room) for bar in bars)
-    first.set_xlim(0, max(ends) or 1)
+    first.set_xlim(min(0, *(sum(bar.parts.values()) for bar in bars)), max(ends) or 1)
     return figure
 
 

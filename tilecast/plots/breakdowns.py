@@ -1,12 +1,12 @@
 """What a prediction is made of: a step's time, traffic at each level, and a GPU's memory."""
 
 from collections.abc import Mapping
+from itertools import product
 from operator import attrgetter
 from typing import TypeVar
 
 from matplotlib.figure import Figure
 
-from tilecast.errors import InputError
 from tilecast.model.estimate import Estimate
 from tilecast.model.explain import THE_REST
 from tilecast.model.llm import Memory, Step
@@ -16,6 +16,7 @@ from tilecast.plots.results import GROUPS, LEVELS, level_bytes, totals
 from tilecast.readable import duration, percent, size
 
 LEAST_SHARE = 0.01  # operations with less of the time than this are drawn together
+UNLIKE = 5  # steps whose times differ by a greater ratio are drawn as shares
 GROUP_SHADES = {name: style.colour(i) for i, name in enumerate(GROUPS.values())} | {THE_REST: style.GREY}
 MEMORY_SHADES = {
     "weights": style.colour(0),
@@ -45,18 +46,24 @@ def time_by_operation(
         for name, step in named.items()
     }
     unit, scale = style.unit_for((part.time_us for own in parts.values() for part in own), style.TIME_UNITS)
+    wholes = [step.time_us for step in named.values()]
+    in_shares = any(whole > UNLIKE * min(wholes) for whole in wholes)
     panels = {
         f"{name}: {duration(step.time_us)}" if name else "": [
             Bar(
                 part.name,
-                {THE_REST if part.name == THE_REST else GROUPS[part.group]: part.time_us / scale},
+                {
+                    THE_REST if part.name == THE_REST else GROUPS[part.group]: part.time_us
+                    / (step.time_us / 100 if in_shares else scale)
+                },
                 f"{duration(part.time_us)}, {percent(part.time_us / step.time_us)}",
             )
             for part in parts[name]
         ]
         for name, step in named.items()
     }
-    return bar_chart(panels, GROUP_SHADES, f"time ({unit})", title, subtitle, order=[*rows, THE_REST])
+    x = "share of the step (%)" if in_shares else f"time ({unit})"
+    return bar_chart(panels, GROUP_SHADES, x, title, subtitle, order=[*rows, THE_REST])
 
 
 @style.styled()
@@ -64,7 +71,7 @@ def time_by_kind(
     steps: Mapping[str, Step], *, title: str = "Time by kind of work", subtitle: str = "", width: float = 7.6
 ) -> Figure:
     """One stacked bar for each step."""
-    unit, scale = style.unit_for((step.time_us for step in _by_name(steps).values()), style.TIME_UNITS)
+    unit, scale = style.unit_for((step.time_us for step in steps.values()), style.TIME_UNITS)
     bars = []
     for name, step in steps.items():
         times = {part.name: part.time_us / scale for part in totals(step.operations, attrgetter("group"))}
@@ -85,15 +92,11 @@ def traffic_by_level(
     named: Mapping[str, Estimate | Step] = _by_name(results)
     moved = {name: level_bytes(result.traffic) for name, result in named.items()}
     unit, scale = style.unit_for((n for own in moved.values() for n in own.values()), style.SIZE_UNITS)
-    bars = [
-        Bar(
-            f"{level}, {name}" if name else level,
-            {level: moved[name][level] / scale},
-            f"{size(moved[name][level])}, {percent(getattr(result.busy_us, level.lower()) / result.time_us)} busy",
-        )
-        for level in LEVELS
-        for name, result in named.items()
-    ]
+    bars = []
+    for level, (name, result) in product(LEVELS, named.items()):
+        busy = getattr(result.busy_us, level.lower()) / result.time_us
+        text = f"{size(moved[name][level])}, {percent(busy)} busy"
+        bars.append(Bar(f"{level}, {name}" if name else level, {level: moved[name][level] / scale}, text))
     shades = {level: style.colour(i) for i, level in enumerate(LEVELS)}
     return bar_chart({"": bars}, shades, f"traffic ({unit})", title, subtitle)
 
@@ -122,13 +125,9 @@ def memory_budget(
         bars.append(
             Bar(name or memory.deployment.gpu.name, parts, text, (memory.capacity_bytes / 2**30,) * 2)
         )
-    capacity = {"capacity": style.key(style.INK, "|", markersize=9)}
+    capacity = {"capacity": style.key("|", style.INK, markersize=9)}
     return bar_chart({"": bars}, MEMORY_SHADES, "memory (GiB)", title, subtitle, width, capacity)
 
 
 def _by_name(results: Result | Mapping[str, Result]) -> Mapping[str, Result]:
-    if not isinstance(results, Mapping):
-        return {"": results}
-    if not results:
-        raise InputError("there is nothing to draw; give at least one result")
-    return results
+    return results if isinstance(results, Mapping) else {"": results}

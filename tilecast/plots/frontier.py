@@ -7,33 +7,36 @@ from typing import Literal
 from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 
+from tilecast.model.explain import gpu_label
 from tilecast.model.llm import Choice, Comparison, Generation
 from tilecast.plots import style
 from tilecast.plots.labels import Labeller
-from tilecast.plots.results import gpu_label
+from tilecast.plots.results import question
 from tilecast.plots.style import INK, MUTED
 
-LATENCIES = {"tpot_ms": "time for each token (ms)", "ttft_ms": "time to first token (ms)"}
-MAX_NAMED = 6  # with more GPUs, the set-ups of the rest go unnamed
+Latency = Literal["tpot_ms", "ttft_ms"]
+LATENCIES: dict[Latency, str] = {"tpot_ms": "time for each token", "ttft_ms": "time to first token"}
+MAX_NAMED = 4  # with more GPUs, only the first one's set-up is named
 
 
 @style.styled()
 def latency_throughput(
     comparison: Comparison,
-    latency: Literal["tpot_ms", "ttft_ms"] = "tpot_ms",
+    latency: Latency = "tpot_ms",
     *,
     title: str = "Latency against throughput",
-    subtitle: str = "",
+    subtitle: str | None = None,
     size: tuple[float, float] = (7.6, 4.8),
 ) -> Figure:
     """For each GPU, a line through the set-ups that no other beats on both, and a star on the one chosen."""
+    subtitle = question(comparison) if subtitle is None else subtitle
     figure, [axes] = style.frame(title, subtitle, size=size)
     spot = attrgetter(latency, "tokens_per_s_per_gpu")
     legend: dict[str, Artist] = {}
     spots = []
     for index, choice in enumerate(comparison.choices):
         shade, line = style.colour(index), _frontier(choice, spot)
-        name = gpu_label(choice.gpu) + " (does not fit)" * (not choice.best.fits)
+        name = gpu_label(choice.gpu) + " (too small)" * (not choice.best.fits)
         [legend[name]] = axes.plot(
             *zip(*line, strict=True), marker=style.marker(index), color=shade, ms=3.5, lw=1.5
         )
@@ -41,22 +44,23 @@ def latency_throughput(
         axes.plot(*spot(choice.best), "*", markersize=14, mfc=fill, mec=edge, mew=0.7, zorder=4)
         spots += [*line, spot(choice.best)]
     for met in sorted({choice.meets_targets for choice in comparison.choices}, reverse=True):
-        look = {"markersize": 11, "mfc": MUTED if met else "white"}
-        legend["best set-up" if met else "nearest miss"] = style.key(shape="*", **look)
+        legend["best set-up" if met else "nearest miss"] = style.key(
+            "*", ms=11, mfc=MUTED if met else "white"
+        )
 
     target = getattr(comparison, f"max_{latency}")
     times, rates = [x for x, _ in spots] + [target] * bool(target), [y for _, y in spots]
-    style.log_axis(axes.xaxis, min(times) / 1.3, max(times) * 1.3, style.number)
+    style.log_axis(axes.xaxis, min(times) / 1.3, max(times) * 1.3)
     axes.set_ylim(0, 1.12 * max(rates))
-    axes.yaxis.set_major_formatter(lambda value, _: style.number(value))
+    style.plain_axis(axes.yaxis, 8)
     if target:
         axes.axvspan(target, axes.get_xlim()[1], color=MUTED, alpha=0.08, linewidth=0)
-        line = [target] * 2, axes.get_ylim()
-        [legend[f"target, {style.number(target)} ms"]] = axes.plot(*line, "--", color=MUTED, linewidth=1)
-    style.name_axes([axes], LATENCIES[latency], "output tokens/s for each GPU")
+        axes.plot([target] * 2, axes.get_ylim(), "--", color=MUTED, linewidth=1)
+        legend[f"target, {style.number(target)} ms"] = style.key("--", linewidth=1)
+    style.name_axes([axes], f"{LATENCIES[latency]} (ms)", "output tokens/s for each GPU")
     style.finish(figure, legend)
     labeller = Labeller(axes)
-    for index, choice in enumerate(comparison.choices[:MAX_NAMED]):
+    for index, choice in enumerate(comparison.choices[: 1 if len(comparison.choices) > MAX_NAMED else None]):
         best = choice.best
         labeller.beside(spot(best), f"{best.deployment.layout}, batch {best.batch:,}", style.colour(index))
     return figure

@@ -1,27 +1,29 @@
 """Put each label where it covers the least, and never on another label."""
 
 import math
-from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.text import Annotation
 from numpy.typing import ArrayLike, NDArray
 
-from tilecast.plots.style import INK, POINTS_AN_INCH, SMALL_SIZE, darker, extent, shown
+from tilecast.plots.style import MUTED, POINTS_AN_INCH, SMALL_SIZE, darker, extent, in_points, shown
 
 Spot = tuple[float, float]  # in the panel's own units
 Points = NDArray[np.float64]  # rows of x and y, in points from the panel's lower left corner
 
 # What it costs to cover one square point of each thing, in points of extra distance from the labelled spot.
-LINE_COST, MARKER_COST, FORBIDDEN = 4.0, 8.0, 1e6
+LINE_COST, MARKER_COST, LEADER_COST, FORBIDDEN = 4.0, 40.0, 30.0, 1e6
+BLOCKED_LEADER_COST = 300.0  # of a leader that runs through a label
 # The places tried: bearings in degrees, the best first, and distances in points.
-AROUND = (
-    (0, 180, 270, 90, 330, 210, 30, 150, 300, 240, 60, 120, 345, 15),
-    (6, 13, 18, 24, 34, 46, 60, 78, 100),
-)
-ABOVE = (90, 120, 60), (4,)
-LEADER_FROM = 10.0  # a label this far from its spot is joined to it by a line
+BEARINGS = 0, 180, 270, 90, 330, 210, 30, 150, 300, 240, 60, 120, 345, 15
+DISTANCES = 6, 9, 14, 18, 24, 34, 46, 60, 78, 100, 140
+LIFTS = np.array([1, -1, 2.8]) * (SMALL_SIZE / 2 + 3)  # from a line: above, below, above a row of labels
+CLEAR = 10.0  # of any marker; a label farther than this from its spot is joined to it by a line
+LEADER = {"arrowstyle": "-", "linewidth": 0.6, "shrinkA": 0, "shrinkB": 3}
+BACKING = {"facecolor": "white", "alpha": 0.75, "linewidth": 0, "pad": 0.5}
 
 
 class Labeller:
@@ -30,7 +32,7 @@ class Labeller:
     def __init__(self, axes: Axes) -> None:
         self._axes = axes
         self._scale = POINTS_AN_INCH / axes.figure.dpi
-        width, height = np.ceil(self._scale * axes.bbox.size).astype(int)
+        width, height = map(math.ceil, in_points(axes))
         self._cost = np.pad(np.zeros((width, height)), 1, constant_values=FORBIDDEN)
         for line in axes.lines:
             points = self._points(line.get_xydata())
@@ -41,58 +43,62 @@ class Labeller:
                 size = line.get_markersize() + 1
                 self._paint(points[:, None] + _box(size, size), MARKER_COST)
 
-    def beside(self, spot: Spot, text: str, shade: str = INK, above: bool = False) -> bool:
-        """Label a spot from the best place around it, or only from just `above` it. False if there is no room."""
-        text, anchor = shown(text), self._points([spot])[0]
-        half = np.array([extent(text) + 2, SMALL_SIZE + 2]) / 2
-        angles, distances = (grid.ravel() for grid in np.meshgrid(*(ABOVE if above else AROUND)))
-        bearings = np.column_stack([np.cos(np.radians(angles)), np.sin(np.radians(angles))])
-        ends = anchor + bearings * distances[:, None]  # where each place comes nearest to the spot
-        sides = np.clip(3 * bearings, -1, 1).round()
-        boxes = (ends + sides * half)[:, None] + _box(*2 * half)
-        leaders = anchor + (ends - anchor)[:, None] * np.linspace(0.2, 0.95, 24)[:, None]
-        crossings = np.minimum(self._costs(leaders), MARKER_COST).sum(axis=1) * (distances >= LEADER_FROM)
-        costs = self._costs(boxes).sum(axis=1) + 2 * crossings + 2 * distances
-        if costs[best := int(costs.argmin())] >= FORBIDDEN:
-            return False
-        self._paint(boxes[best], FORBIDDEN)
-        offset = ends[best] + sides[best] * [1, half[1]] - anchor
-        align = ("right", "center", "left")[int(sides[best][0]) + 1]
-        self._write(text, spot, offset, shade, ha=align)
-        if distances[best] >= LEADER_FROM:
-            self._paint(_segment(anchor, ends[best]), MARKER_COST)
-            look = {"arrowstyle": "-", "color": shade, "linewidth": 0.6, "shrinkA": 0, "shrinkB": 3}
-            self._write("", spot, ends[best] - anchor, shade, arrowprops=look)
-        return True
+    def beside(self, spot: Spot, text: str, shade: str) -> None:
+        """Label a spot from the best place around it. With no room anywhere, the label is left out."""
+        self._place(spot, shown(text), shade, BEARINGS, DISTANCES)
 
-    def along(self, line: Sequence[Spot], text: str, shade: str = INK, at_end: bool = False) -> bool:
-        """Label a straight line, by preference above it and near its start, or its end."""
-        start, end = self._points(line)
-        length, width = math.dist(start, end), extent(text) + 2
-        forward = (end - start) / length
-        turn = np.array([forward, [-forward[1], forward[0]]])
-        steps = np.arange(width / 2 + 4, max(length - width / 2, width / 2 + 5), 5.0)
-        lift = SMALL_SIZE / 2 + 3
-        centres = start + np.array([(step, side) for side in (lift, -lift) for step in steps]) @ turn
-        boxes = centres[:, None] + _box(width, SMALL_SIZE + 1) @ turn
-        detours = length - steps if at_end else steps
-        costs = self._costs(boxes).sum(axis=1) + np.concatenate([detours, detours + length]) / 10
-        if costs[best := int(costs.argmin())] >= FORBIDDEN:
-            return False
-        self._paint(boxes[best], FORBIDDEN)
-        angle = math.degrees(math.atan2(forward[1], forward[0]))
-        self._write(text, line[0], centres[best] - start, shade, ha="center", rotation=angle)
-        return True
+    def above(self, spot: Spot, text: str, shade: str) -> None:
+        self._place(spot, text, shade, (90, 120, 60), (4,))
 
-    def _write(self, text: str, spot: Spot, offset: Points, shade: str, **look: object) -> None:
-        self._axes.annotate(
-            text,
-            spot,
-            (offset[0], offset[1]),
-            textcoords="offset points",
-            annotation_clip=False,
-            **{"size": SMALL_SIZE, "color": darker(shade), "va": "center", "rotation_mode": "anchor"} | look,  # type: ignore[arg-type]
+    def along(self, start: Spot, end: Spot, text: str, level: bool = False) -> None:
+        """Label a straight line, by preference just above it: near its start, or the end of a `level` one."""
+        first, last = self._points([start, end])
+        length, width = math.dist(first, last), extent(text) + 10
+        cos, sin = (last - first) / length
+        turn = np.array([[cos, sin], [-sin, cos]])
+        stations = np.arange(width / 2, max(length - width / 2, width / 2 + 1), 4.0)
+        steps, rows = _pairs(stations, range(len(LIFTS) if level else 2))
+        offsets = np.column_stack([steps, LIFTS[rows]]) @ turn
+        boxes = (first + offsets)[:, None] + _box(width, SMALL_SIZE + 1) @ turn
+        detours = (length - steps if level else steps) + rows * length
+        if (best := self._best(boxes, detours / 10)) is not None:
+            written = self._write(text, start, offsets[best], MUTED, boxes[best])
+            written.set(ha="center", rotation=math.degrees(math.atan2(sin, cos)), rotation_mode="anchor")
+
+    def _place(self, spot: Spot, text: str, shade: str, bearings: ArrayLike, distances: ArrayLike) -> None:
+        [anchor], half = self._points([spot]), np.array([extent(text) + 2, SMALL_SIZE + 2]) / 2
+        angles, reaches = _pairs(np.radians(bearings), distances)
+        ways = np.column_stack([np.cos(angles), np.sin(angles)])
+        offsets = ways * reaches[:, None]  # to where each place comes nearest to the spot
+        sides = np.clip(3 * ways, -1, 1).round()
+        boxes = (anchor + offsets + sides * half)[:, None] + _box(*2 * half)
+        lengths = np.maximum(0, reaches - CLEAR)
+        leaders = anchor + ways[:, None] * np.linspace(CLEAR, CLEAR + lengths, 32).T[..., None]
+        crossings = lengths * np.minimum(self._costs(leaders), BLOCKED_LEADER_COST).mean(axis=1)
+        if (best := self._best(boxes, crossings + 2 * reaches)) is None:
+            return
+        written = self._write(text, spot, offsets[best] + sides[best] * [1, half[1]], shade, boxes[best])
+        written.set(ha=("right", "center", "left")[int(sides[best][0]) + 1])
+        if lengths[best]:
+            self._paint(_segment(anchor, anchor + offsets[best]), LEADER_COST)
+            leader = LEADER | {"color": shade}
+            self._axes.annotate("", spot, tuple(offsets[best]), textcoords="offset points", arrowprops=leader)
+
+    def _best(self, boxes: Points, detours: Points) -> int | None:
+        costs = self._costs(boxes).sum(axis=1) + detours
+        return int(costs.argmin()) if costs.min() < FORBIDDEN else None
+
+    def _write(self, text: str, spot: Spot, offset: Points, shade: str, box: Points) -> Annotation:
+        """Keep other labels out of its box. A label that has to lie across a line gets a backing."""
+        crosses = np.count_nonzero(self._costs(box)) > 2 * SMALL_SIZE
+        self._paint(box, FORBIDDEN)
+        written = self._axes.annotate(
+            text, spot, tuple(offset), textcoords="offset points", annotation_clip=False
         )
+        written.set(
+            size=SMALL_SIZE, color=darker(shade), va="center", bbox=BACKING if crosses else None, zorder=6
+        )
+        return written
 
     def _points(self, spots: ArrayLike) -> Points:
         pixels = self._axes.transData.transform(np.asarray(spots, dtype=float).reshape(-1, 2))
@@ -109,6 +115,11 @@ class Labeller:
     def _paint(self, points: Points, cost: float) -> None:
         cells = self._cells(points)
         self._cost[cells] = np.maximum(self._cost[cells], cost)
+
+
+def _pairs(first: ArrayLike, second: ArrayLike) -> list[NDArray[Any]]:
+    """Every pairing, as two arrays."""
+    return [grid.ravel() for grid in np.meshgrid(first, second)]
 
 
 def _box(width: float, height: float) -> Points:

@@ -1,12 +1,13 @@
-"""What the figures read from predictions: a GPU, bytes by level, and a step's operations added up."""
+"""What the figures read from predictions: a GPU, bytes by level, operations added up, the question."""
 
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple, TypeVar
 
 from tilecast.hw_profiles import Gpu
-from tilecast.model.estimate import Estimate, Traffic
-from tilecast.model.llm import Step
-from tilecast.model.llm.step import Operation
+from tilecast.model.estimate import Estimate
+from tilecast.model.llm import Comparison, Operation, Step
+from tilecast.model.resources import Traffic
+from tilecast.readable import counted, listed
 
 LEVELS = ("HBM", "L2", "SRAM")
 GROUPS = {
@@ -62,5 +63,15 @@ def level_bytes(traffic: Traffic) -> dict[str, float]:
     return dict(zip(LEVELS, (traffic.hbm_bytes, traffic.l2_bytes, traffic.sram_bytes), strict=True))
 
 
-def gpu_label(gpu: Gpu) -> str:
-    return f"{gpu.name} with {', '.join(gpu.overrides)}" if gpu.overrides else gpu.name
+def question(comparison: Comparison) -> str:
+    """What was asked, in one line."""
+    run = comparison.choices[0].best
+    limits = {"to the first token": comparison.max_ttft_ms, "for each token": comparison.max_tpot_ms}
+    targets = [f"{ms:,g} ms {what}" for what, ms in limits.items() if ms]
+    parts = [
+        f"{comparison.model.name} with {run.deployment.weight_dtype} weights",
+        f"{run.input_len:,} tokens in and {run.output_len:,} out",
+        f"at most {listed(targets)}" if targets else "no latency target",
+        f"{counted(comparison.users, 'user')} at once" if comparison.users else "",
+    ]
+    return "; ".join(filter(None, parts)) + "."

@@ -14,7 +14,7 @@ FORMATS = {"png": {}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
 
 
 def save(figure: Figure, path: str | Path) -> None:
-    """Write the figure in the format that the file's name ends in. A failed write leaves an old file whole."""
+    """Write a PNG, SVG or PDF, as the file's name says. A failed write leaves the old file whole."""
     data = rendered(figure, check_format(path))
     with replacing(Path(path)) as draft:
         draft.write_bytes(data)

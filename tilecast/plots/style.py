@@ -19,7 +19,7 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.textpath import text_to_path
-from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
+from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLocator
 from matplotlib.transforms import ScaledTranslation
 
 from tilecast.errors import InputError
@@ -32,7 +32,7 @@ MARKERS = "os^DvPX"  # one fewer than the colours, so that the pairs take long t
 POINTS_AN_INCH = 72
 MARGIN = 0.12  # inches
 TITLE_SIZE, TEXT_SIZE, SMALL_SIZE = 13.0, 9.5, 8.5
-MAX_PANELS, MAX_TICKS = 16, 7
+MAX_PANELS, MAX_COLUMNS, MAX_TICKS = 18, 3, 7
 TIME_UNITS = {"µs": 1, "ms": 1e3, "s": 1e6}
 SIZE_UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
 
@@ -104,23 +104,33 @@ def extent(text: str, size: float = SMALL_SIZE, weight: str = "normal") -> float
     return float(text_to_path.get_text_width_height_descent(text, font, ismath=False)[0])
 
 
+def in_points(axes: Axes) -> tuple[float, float]:
+    """A panel's width and height."""
+    scale = POINTS_AN_INCH / axes.figure.dpi
+    return scale * axes.bbox.width, scale * axes.bbox.height
+
+
+def number(value: float) -> str:
+    """A round number, for a tick."""
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
 def frame(
     title: str,
     subtitle: str = "",
     panels: Sequence[str] = ("",),
     size: tuple[float, float] = (7.6, 4.4),
-    columns: int = 3,
-    share: tuple[bool, bool] = (True, True),
+    shared: bool = True,
 ) -> tuple[Figure, list[Axes]]:
-    """A figure with its heading, and for each name in `panels` one panel of `size` inches."""
+    """A figure with its heading, and a panel of `size` inches for each name. Their scales may be `shared`."""
     if len(panels) > MAX_PANELS:
         raise InputError(f"a figure holds up to {MAX_PANELS} panels, not {len(panels):,}; vary less at once")
-    rows = math.ceil(len(panels) / columns)
+    rows = math.ceil(len(panels) / MAX_COLUMNS)
     columns = math.ceil(len(panels) / rows)
     figure = Figure(figsize=(columns * size[0], rows * size[1]))
     FigureCanvasAgg(figure)
     _head(figure, title, subtitle)
-    grid = list(figure.subplots(rows, columns, sharex=share[0], sharey=share[1], squeeze=False).flat)
+    grid = list(figure.subplots(rows, columns, sharex=shared, sharey=shared, squeeze=False).flat)
     for spare in range(len(panels), len(grid)):
         grid[spare].remove()
         grid[spare - columns].tick_params(labelbottom=True)
@@ -137,15 +147,18 @@ def name_axes(panels: Sequence[Axes], x: str, y: str) -> None:
                 axis.set_label_text(shown(name, 60))
 
 
-def key(shade: str = MUTED, shape: str = "", line: str = "none", **look: Any) -> Line2D:
-    """A legend's sample of a line or a marker."""
-    return Line2D([], [], color=shade, marker=shape, linestyle=line, **look)
+def key(form: str, shade: str = MUTED, **look: Any) -> Line2D:
+    """A legend's sample of a marker, a line or both, as in "o", "--" or "o-"."""
+    shape = form.rstrip("-")
+    look["linestyle"] = form.removeprefix(shape)
+    return Line2D([], [], color=shade, marker=shape, **look)
 
 
 def finish(figure: Figure, legend: Mapping[str, Artist] | None = None) -> Figure:
     """Put the legend underneath and fix the layout, so that labels can then be placed by what is free."""
     if legend:
-        names, (width, height) = [shown(name, 64) for name in legend], figure.get_size_inches()
+        width, height = figure.get_size_inches()
+        names = [shown(name, int(8 * width)) for name in legend]
         columns = _legend_columns(names, width)
         rows = math.ceil(len(names) / columns)
         figure.legend(list(legend.values()), names, loc="outside lower center", ncols=columns)
@@ -156,10 +169,18 @@ def finish(figure: Figure, legend: Mapping[str, Artist] | None = None) -> Figure
     return figure
 
 
-def log_axis(axis: Axis, low: float, high: float, text: Callable[[float], str]) -> None:
+def log_axis(axis: Axis, low: float, high: float, text: Callable[[float], str] = number) -> None:
     name = "x" if isinstance(axis, XAxis) else "y"
     axis.axes.set(**{f"{name}scale": "log", f"{name}lim": (low, high)})
     set_ticks(axis, round_ticks(low, high), text)
+
+
+def plain_axis(
+    axis: Axis, most_ticks: float, text: Callable[[float], str] = number, whole: bool = False
+) -> None:
+    """Round ticks on a linear axis."""
+    axis.set_major_locator(MaxNLocator(max(2, int(most_ticks)), steps=[1, 2, 5, 10], integer=whole))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: text(value)))
 
 
 def round_ticks(low: float, high: float) -> list[float]:
@@ -183,11 +204,6 @@ def set_ticks(axis: Axis, ticks: Sequence[float], text: Callable[[float], str]) 
     axis.set_major_formatter(FuncFormatter(lambda value, _: text(value)))
 
 
-def number(value: float) -> str:
-    """A round number, for a tick."""
-    return f"{value:,.0f}" if 1000 <= value < 1e9 else f"{value:.4g}"
-
-
 def unit_for(values: Iterable[float], units: Mapping[str, float]) -> tuple[str, float]:
     """Of units and their sizes, smallest first, the largest of which the greatest value makes two."""
     greatest = max(values, default=0)
@@ -198,7 +214,8 @@ def _head(figure: Figure, title: str, subtitle: str) -> None:
     """Write the heading from the top left corner, and make the figure taller by as much."""
     width, height = figure.get_size_inches()
     used = MARGIN / 2
-    for text, size, weight, shade in (title, TITLE_SIZE, "bold", INK), (subtitle, TEXT_SIZE, "normal", MUTED):
+    below = [(line, TEXT_SIZE, "normal", MUTED) for line in subtitle.splitlines()]
+    for text, size, weight, shade in (title, TITLE_SIZE, "bold", INK), *below:
         if text:
             place = figure.transFigure + ScaledTranslation(MARGIN, -used - MARGIN / 2, figure.dpi_scale_trans)
             lines = _wrapped(text, width - 2 * MARGIN, size, weight)

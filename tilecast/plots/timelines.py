@@ -7,7 +7,6 @@ import numpy as np
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
-from matplotlib.ticker import MaxNLocator
 
 from tilecast.model.estimate import Estimate
 from tilecast.plots import style
@@ -25,10 +24,10 @@ SHADES = style.FAINT, style.colour(0), style.colour(5), style.colour(4)
 @style.styled()
 def timeline(estimate: Estimate, *, title: str = "SMs against time", subtitle: str = "") -> Figure:
     """When each block of the main launch runs, and where. An SM's row has a lane for each resident block."""
-    from tilecast.model.simulation import simulate_launch
+    from tilecast.model.simulation import timeline_of
 
     gpu, main = estimate.gpu, estimate.main
-    blocks = simulate_launch(main.launch, gpu).timeline
+    blocks = timeline_of(main.launch, gpu)
     lanes = min(main.occupancy.blocks_per_sm, math.ceil(len(blocks.sm) / gpu.sms))
     picture = _picture(blocks, gpu.sms, lanes)
     idle = (picture.reshape(gpu.sms, lanes, -1) == IDLE).all(axis=1).mean()
@@ -37,13 +36,14 @@ def timeline(estimate: Estimate, *, title: str = "SMs against time", subtitle: s
         f"{main.occupancy.blocks_per_sm} at once on each, in {main.waves:,.2f} waves. "
         f"SMs are idle for {percent(idle)} of the time."
     )
-    figure, [axes] = style.frame(title, f"{subtitle}. {facts}" if subtitle else facts, size=(7.6, 4.8))
+    figure, [axes] = style.frame(title, f"{subtitle}\n{facts}", size=(7.6, 4.8))
     unit, scale = style.unit_for([end_us := blocks.end_us.max()], style.TIME_UNITS)
     colours = (255 * np.array([to_rgb(shade) for shade in SHADES])).astype(np.uint8)
     rows = colours[picture[:: math.ceil(len(picture) / MAX_ROWS)]]
     axes.imshow(rows, extent=(0, end_us / scale, gpu.sms, 0), aspect="auto", interpolation="antialiased")
     axes.grid(False)
-    axes.yaxis.set_major_locator(MaxNLocator(7, integer=True))
+    style.plain_axis(axes.xaxis, 8)
+    style.plain_axis(axes.yaxis, 7, whole=True)
     style.name_axes([axes], f"time ({unit})", "SM")
     names = "idle", "a block", "the next block", "the last wave"
     return style.finish(figure, {names[kind]: Patch(color=SHADES[kind]) for kind in np.unique(picture)})
