@@ -170,7 +170,7 @@ def _consumer(tiles: WgmmaTiles) -> Callable[..., int]:
     first_scores, more_scores = (hopper.product_of_tiles(block_n, more) for more in (False, True))
     more_output = hopper.product_of_registers(head_dim)
     await_scores_alone, await_scores = (hopper.await_products(pending, block_n) for pending in (0, 1))
-    settle = statement("", f"+f{block_n // 2}")
+    settle = statement("", f"+f{block_n // 2}")  # no instruction: the array must be worked out by here
     await_output = hopper.await_products(0, head_dim)
 
     @device

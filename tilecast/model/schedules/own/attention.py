@@ -78,13 +78,19 @@ def naive_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Pla
 
 
 def tiled_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
-    """The products run on the CUDA cores. Each warp reads every fp32 key and value, four at a time."""
+    """Threads fill a tile one element at a time and wait for each, so a step here is one such load."""
     (tiles,) = tiles_for("tiled", work, gpu, choice)
     launch = _forward(work, "own-tiled", tiles, WARP)
+    loads = tiles.block_n * tiles.depth // tiles.threads
     products, softmax_flops, exps, _ = launch.step
-    reads = tiles.warps * tiles.depth * (tiles.block_n + 1) + 2 * tiles.block_n * tiles.depth // WARP
-    step = Work(vector_flops=products + softmax_flops, exps=exps, sram_bytes=reads * LINE_BYTES)
-    yield (launch._replace(step=step, stages=1),)
+    # The products run on the CUDA cores, and each warp reads every key and value, four at a time.
+    reads = tiles.warps * tiles.depth * (1 + tiles.block_n // 2) + 2 * loads * tiles.warps
+    step = Work(0, (products + softmax_flops) / loads, exps / loads, reads * LINE_BYTES / loads)
+    blocks = tuple(
+        Blocks(length, loads * first, loads * last, copies)
+        for length, first, last, copies, _ in launch.blocks
+    )
+    yield (launch._replace(blocks=blocks, step=step),)
 
 
 def mma_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
@@ -101,11 +107,7 @@ def wgmma_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Pla
     for tiles in tiles_for("wgmma", work, gpu, choice):
         assert isinstance(tiles, WgmmaTiles)
         launch = _forward(work, "own-wgmma", tiles, WARPGROUP_ROWS)
-        # A tile's first softmax has no product to run under.
-        edge = Work(
-            0, launch.edge.vector_flops + launch.step.vector_flops, launch.step.exps, launch.edge.sram_bytes
-        )
-        blocks, heads = launch.blocks, work.batch * work.q_heads
+        blocks, edge, heads = launch.blocks, launch.edge, work.batch * work.q_heads
         if tiles.pairs(heads, work.q_len, work.kv_len, work.causal, gpu.sms):
             jobs = heads * ceil_div(work.q_len, 2 * tiles.block_m)
             masked = sum(run.length * run.copies * run.masked_steps for run in blocks)

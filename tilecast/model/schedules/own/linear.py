@@ -30,8 +30,9 @@ def plans(impl: str, work: Gemm, gpu: Gpu, choice: KernelChoice) -> Iterator[Pla
     products, sums = tiles.block_m * tiles.block_n * depth, tiles.block_m * tiles.block_n * tiles.warps
     if impl == "gemv":
         # Every number is widened before it is used. L1 keeps the input for all but an SM's first block.
-        step = Work(vector_flops=2 * products + 2 * (tiles.block_m + tiles.block_n) * depth)
-        edge = Work(vector_flops=20.0 * 32 * sums, sram_bytes=5.0 * 128 * sums)  # five shuffles a sum
+        numbers = (tiles.block_m + tiles.block_n) * depth
+        step = Work(vector_flops=2 * products + 2 * numbers, sram_bytes=HALF_BYTES * numbers)
+        edge = Work(sram_bytes=5.0 * 128 * sums)  # five shuffles a sum
         kernel, family, input_visits, stages = "GEMV", "own-gemv", min(columns, gpu.sms), 1
     else:
         step = Work(2 * products, sram_bytes=HALF_BYTES * (tiles.block_n * depth + products / 16))

@@ -1,7 +1,10 @@
 """Which of tilecast's own kernels, tiles and splits the model ranks first for a call."""
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
+from itertools import combinations_with_replacement
 from typing import NamedTuple
 
 from tilecast.hw_profiles import Gpu
@@ -47,18 +50,14 @@ def pick_attention(work: Attention, gpu: Gpu, choice: KernelChoice) -> Pick:
 @lru_cache(maxsize=4096)
 def dataflow(n: int, k: int, gpu: Gpu) -> Dataflow:
     """The predicted crossover points for a weight of n x k."""
+    return crossovers(lambda impl, m: predict(Gemm(m, n, k), gpu, KernelChoice(impl)).time_us)
 
-    def first_win(impl: str, others: tuple[str, ...]) -> int:
-        for m in CROSSOVER_ROWS[:-1]:
-            ours, *theirs = (
-                predict(Gemm(m, n, k), gpu, KernelChoice(name)).time_us for name in (impl, *others)
-            )
-            if ours < min(theirs):
-                return m
-        return CROSSOVER_ROWS[-1]
 
-    m2 = first_win("cublas", ("gemv", "flat-double"))
-    return Dataflow(min(first_win("flat-double", ("gemv",)), m2), m2)
+def crossovers(time_us: Callable[[str, int], float]) -> Dataflow:
+    """The crossover points that lose least over all M, given each kernel's time, predicted or profiled."""
+    rows, cost = CROSSOVER_ROWS[:-1], cache(time_us)
+    flows = [Dataflow(*pair) for pair in combinations_with_replacement(CROSSOVER_ROWS, 2)]
+    return min(flows, key=lambda flow: math.prod(cost(flow.impl(m), m) for m in rows))
 
 
 def _candidates(work: Attention, gpu: Gpu, choice: KernelChoice) -> list[str]:
