@@ -18,7 +18,6 @@ from tilecast.cli.summary import (
 from tilecast.cli.terminal import say
 from tilecast.model import explain, what_if
 from tilecast.model.estimate import Estimate
-from tilecast.model.explain import gpu_label
 from tilecast.model.occupancy import Occupancy
 from tilecast.model.schedules.choice import TILE_OPTIONS
 from tilecast.model.timing import TimedLaunch
@@ -89,7 +88,7 @@ def occupancy(sweep: Sweep, view: View) -> None:
 def _show_kernel(ask: Ask) -> None:
     estimate: Estimate = ask()
     name, shape = described(estimate)
-    opening = f"{name} on {gpu_label(estimate.gpu)} takes {duration(estimate.time_us)}"
+    opening = f"{name} on {estimate.gpu.label} takes {duration(estimate.time_us)}"
     say_verdict(opening, explain.cause(estimate), what_if.remedy(ask, estimate))
     say()
     print_facts(
@@ -142,9 +141,9 @@ def _show_occupancy(ask: Ask) -> None:
     if block.blocks_per_sm:
         limits = listed([LIMITS[limit] for limit in block.limiter.split("+")])
         held = f"holds {counted(block.blocks_per_sm, 'block')}, {block.occupancy:.1%} of its warps"
-        say(f"An SM of {gpu_label(gpu)} {held}, limited by {limits}{_one_more(ask, block)}.", style="bold")
+        say(f"An SM of {gpu.label} {held}, limited by {limits}{_one_more(ask, block)}.", style="bold")
     else:
-        say(f"This cannot launch on {gpu_label(gpu)}: {block.reason}.", style="bold")
+        say(f"This cannot launch on {gpu.label}: {block.reason}.", style="bold")
     say()
     working.limits(block, gpu)
 

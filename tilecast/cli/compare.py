@@ -12,7 +12,7 @@ from tilecast.cli.terminal import Styled, progress, say, say_heading
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
 from tilecast.model import llm
-from tilecast.model.explain import borrowings, gpu_label, requests_fact
+from tilecast.model.explain import borrowings, requests_fact
 from tilecast.model.llm import Choice, Comparison
 from tilecast.readable import dollars, listed
 from tilecast.tables.answers import choice_records, ranked
@@ -96,14 +96,14 @@ def _print(records: list[Record], shown: dict[str, Comparison], swept: list[str]
     if not swept:
         _print_reasons(shown[""])
     for choice in (choice for comparison in shown.values() for choice in comparison.choices if explain):
-        say_heading(f"{gpu_label(choice.gpu)}, {choice.best.deployment.layout}, batch {choice.best.batch}")
+        say_heading(f"{choice.gpu.label}, {choice.best.deployment.layout}, batch {choice.best.batch}")
         print_steps(choice.best)
 
 
 def _print_reasons(comparison: Comparison) -> None:
     choices = comparison.choices
     say()
-    print_facts({gpu_label(choice.gpu): " ".join(_reasons(choice, comparison)) for choice in choices})
+    print_facts({choice.gpu.label: " ".join(_reasons(choice, comparison)) for choice in choices})
     say()
     best = choices[0].best
     engine = f"{best.deployment.engine}'s" if best.deployment.engine else "no engine's"

@@ -8,7 +8,7 @@ from statistics import median
 
 from tilecast.cli.columns import cell, label, print_constants, print_records, title, varying
 from tilecast.cli.terminal import Styled, say
-from tilecast.model.explain import RESOURCES
+from tilecast.model.resources import RESOURCES
 from tilecast.readable import listed, percent
 from tilecast.tables.answers import Answer
 from tilecast.tables.inputs import INPUTS

@@ -14,7 +14,6 @@ from tilecast.cli.terminal import note, progress
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu, load_gpu
 from tilecast.hw_profiles.figures import DIMENSIONS
-from tilecast.model.explain import gpu_label
 from tilecast.model.llm import Step
 from tilecast.readable import counted
 from tilecast.tables.answers import Answer, answer
@@ -150,6 +149,6 @@ def _measured(path: Path, rows: Sequence[Row], gpus: Sequence[Gpu]) -> list["Mar
             series = result.deployment.model.name if isinstance(result, Step) else result.impl
             marks.append(Mark(result, series, measured_us=row.measured["time_us"]))
     if not any(mark.result.flops for mark in marks):
-        where = ", ".join(map(gpu_label, gpus))
+        where = ", ".join(gpu.label for gpu in gpus)
         raise InputError(f"{path} has no row of arithmetic with a time_us on {where}; check it and `gpu`")
     return marks

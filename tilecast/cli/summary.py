@@ -7,7 +7,7 @@ from tilecast.cli.terminal import Styled, printable, say
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Evidence
 from tilecast.model.estimate import Estimate
-from tilecast.model.explain import EVIDENCE, gpu_label
+from tilecast.model.explain import EVIDENCE
 from tilecast.model.llm import Deployment, Memory, Step
 from tilecast.model.resources import Traffic
 from tilecast.model.what_if import WhatIf
@@ -54,7 +54,7 @@ def evidence_fact(evidence: Evidence, operations: Sequence[str] = ()) -> str:
 
 
 def where(deployment: Deployment) -> str:
-    return f"{deployment.gpus} x " * (deployment.gpus > 1) + gpu_label(deployment.gpu)
+    return f"{deployment.gpus} x " * (deployment.gpus > 1) + deployment.gpu.label
 
 
 def set_up_fact(deployment: Deployment, *first: str) -> str:

@@ -98,6 +98,10 @@ class Gpu(Table):
         return hash((*(f for f in figures if not isinstance(f, dict)), *self.kernels.values()))
 
     @property
+    def label(self) -> str:
+        return f"{self.name} with {', '.join(self.overrides)}" if self.overrides else self.name
+
+    @property
     def arch(self) -> Architecture:
         return ARCHITECTURES[self.architecture]
 

@@ -9,20 +9,10 @@ from tilecast.hw_profiles import Evidence, Gpu
 from tilecast.model.dtypes import peak_flops
 from tilecast.model.estimate import Estimate
 from tilecast.model.llm import Generation, Operation, Step
-from tilecast.model.resources import Bound
+from tilecast.model.resources import RESOURCES, Bound
 from tilecast.model.workloads import Experts
 from tilecast.readable import counted, metric, percent, size
 
-RESOURCES: dict[Bound, str] = {
-    "tensor": "tensor cores",
-    "softmax": "softmax and other CUDA-core work",
-    "sram": "shared memory",
-    "l2": "L2",
-    "hbm": "HBM",
-    "latency": "latency",
-    "launch": "launch cost",
-    "link": "the links between GPUs",
-}
 EVIDENCE: dict[Evidence, str] = {
     "measured": "checked against tilecast's own timings on this GPU",
     "published": "checked against other people's timings on this GPU",
@@ -106,10 +96,6 @@ def longer_phase(run: Generation) -> Step:
 def request_cause(run: Generation) -> str:
     step, share = longer_phase(run), max(run.prefill_share, 1 - run.prefill_share)
     return f"{step.phase} takes {percent(share)} of the time and is {step_cause(step)}"
-
-
-def gpu_label(gpu: Gpu) -> str:
-    return f"{gpu.name} with {', '.join(gpu.overrides)}" if gpu.overrides else gpu.name
 
 
 def borrowings(gpus: Iterable[Gpu]) -> Iterator[str]:

@@ -4,6 +4,16 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple, cast
 
 Bound = Literal["tensor", "softmax", "sram", "l2", "hbm", "latency", "launch", "link"]
+RESOURCES: dict[Bound, str] = {
+    "tensor": "tensor cores",
+    "softmax": "softmax and other CUDA-core work",
+    "sram": "shared memory",
+    "l2": "L2",
+    "hbm": "HBM",
+    "latency": "latency",
+    "launch": "launch cost",
+    "link": "the links between GPUs",
+}
 
 
 class Traffic(NamedTuple):

@@ -7,7 +7,6 @@ from typing import Literal
 from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 
-from tilecast.model.explain import gpu_label
 from tilecast.model.llm import Choice, Comparison, Generation
 from tilecast.plots import style
 from tilecast.plots.labels import Labeller
@@ -36,7 +35,7 @@ def latency_throughput(
     spots = []
     for index, choice in enumerate(comparison.choices):
         shade, line = style.colour(index), _frontier(choice, spot)
-        name = gpu_label(choice.gpu) + " (too small)" * (not choice.best.fits)
+        name = choice.gpu.label + " (too small)" * (not choice.best.fits)
         [legend[name]] = axes.plot(
             *zip(*line, strict=True), marker=style.marker(index), color=shade, ms=3.5, lw=1.5
         )

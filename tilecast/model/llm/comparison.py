@@ -7,18 +7,8 @@ from tilecast.hw_profiles import Gpu
 from tilecast.model.llm.description import Model
 from tilecast.model.llm.generation import Generation
 from tilecast.model.llm.search import MAX_BATCH, Targets
+from tilecast.model.resources import RESOURCES
 from tilecast.readable import digits, dollars, duration, listed, size
-
-BOUND_WORDS = {
-    "hbm": "memory bandwidth",
-    "tensor": "the tensor cores",
-    "softmax": "the CUDA cores",
-    "sram": "shared memory",
-    "l2": "L2 bandwidth",
-    "latency": "latency",
-    "launch": "launches and fixed costs",
-    "link": "the links between GPUs",
-}
 
 
 @dataclass(frozen=True)
@@ -37,10 +27,7 @@ class Choice:
 
     @property
     def name(self) -> str:
-        """The GPU's, with any overrides."""
-        return (
-            f"{self.gpu.name} with {', '.join(self.gpu.overrides)}" if self.gpu.overrides else self.gpu.name
-        )
+        return self.gpu.label
 
     @property
     def frontier(self) -> tuple[Generation, ...]:
@@ -59,7 +46,7 @@ class Choice:
             return f"The nearest, {set_up}, misses {self.limit}."
         return (
             f"{set_up}, held there by {self.limit}. Prefill takes {best.prefill_share:.0%} of the time, "
-            f"and decode is bound by {BOUND_WORDS[best.decode.bound]}."
+            f"and decode is bound by {RESOURCES[best.decode.bound]}."
         )
 
 

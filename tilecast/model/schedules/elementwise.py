@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterator
 
 from tilecast.hw_profiles import Gpu
-from tilecast.model.launch import Blocks, Launch, Operand, Plan, Work, ceil_div
+from tilecast.model.launch import Blocks, Launch, Operand, Plan, Work, ceil_div, round_up
+from tilecast.model.occupancy import MAX_THREADS_PER_BLOCK
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.workloads import Elementwise
 
 THREADS = 256
-BLOCK_BYTES = 32 * THREADS  # each thread has two 16-byte loads in flight
+THREAD_BYTES = 32  # each thread has two 16-byte loads in flight
 
 
 def plans(work: Elementwise, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
@@ -27,8 +28,13 @@ def helper_pass(work: Elementwise, family: str = "elementwise") -> Launch:
 
 def _launch(work: Elementwise, family: str, source: Operand, auxiliary: bool) -> Launch:
     """A row that is summed belongs to one block, which walks it and then writes it. Others are cut evenly."""
-    pieces = max(1, math.ceil(work.read_bytes / BLOCK_BYTES))
-    count, steps = (work.rows, ceil_div(pieces, work.rows) + 1) if work.reduces else (pieces, 1)
+    loads = max(1, math.ceil(work.read_bytes / THREAD_BYTES))
+    if work.reduces:  # a wider row gets a wider block
+        row_loads = ceil_div(loads, work.rows)
+        threads = min(MAX_THREADS_PER_BLOCK, max(THREADS, round_up(row_loads // 2, 64)))
+        count, steps = work.rows, ceil_div(row_loads, threads) + 1
+    else:
+        threads, count, steps = THREADS, ceil_div(loads, THREADS), 1
     blocks, operands = (Blocks.alike(count, steps),), (source, Operand("result", "output", work.write_bytes))
     step = Work(vector_flops=work.flops / (count * steps), exps=work.exps / (count * steps))
-    return Launch(work.name, family, THREADS, 32, 0, blocks, operands, step, stages=1, auxiliary=auxiliary)
+    return Launch(work.name, family, threads, 32, 0, blocks, operands, step, stages=1, auxiliary=auxiliary)

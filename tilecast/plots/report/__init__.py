@@ -13,7 +13,6 @@ from matplotlib.figure import Figure
 from tilecast import __version__, readable
 from tilecast.errors import InputError
 from tilecast.files import replacing, write_text
-from tilecast.model import explain
 from tilecast.model.llm import Comparison
 from tilecast.plots.report import contents
 from tilecast.plots.results import question
@@ -76,7 +75,7 @@ def _environment(html: bool) -> jinja2.Environment:
     )
     environment.filters |= {
         "dollars": readable.dollars,
-        "label": explain.gpu_label,
+        "label": lambda gpu: gpu.label,
         "svg": _inline_svg,
         "fenced": _fenced,
     }

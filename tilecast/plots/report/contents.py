@@ -99,7 +99,7 @@ def sections(comparison: Comparison) -> list[Section]:
 
 
 def _name(choice: Choice) -> str:
-    return explain.gpu_label(choice.gpu)
+    return choice.gpu.label
 
 
 def _ranked(choice: Choice) -> list[str]:
@@ -174,7 +174,7 @@ def _time(comparison: Comparison) -> Section:
     items = [Item(_name(choice), choice.reason) for choice in comparison.choices]
     lead = "A typical step of each phase."
     if comparison.choices[0].best.mode == "serving":
-        lead += " A token takes longer than a decode step, since it also waits for others' prompts."
+        lead += " A token can take longer than a decode step, since it waits for others' prompts too."
     return Section("time", "Where the time goes", lead, pictures, items=items)
 
 

@@ -9,7 +9,6 @@ from matplotlib.figure import Figure
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu, GpuLike, load_gpu
 from tilecast.model.estimate import Estimate
-from tilecast.model.explain import gpu_label
 from tilecast.model.llm import Step
 from tilecast.plots import style
 from tilecast.plots.labels import Labeller, Spot
@@ -53,7 +52,7 @@ def roofline(
     shades = {family: style.colour(index) for index, family in enumerate(families)}
 
     size = size or ((8.4, 5.2) if len(marks) == 1 else (4.7, 4.5))
-    figure, grid = style.frame(title, subtitle, list(map(gpu_label, marks)), size)
+    figure, grid = style.frame(title, subtitle, [gpu.label for gpu in marks], size)
     _scale(grid[0], ceilings, every_trail, height=size[1] - 1)
     panels = list(zip(grid, ceilings, trails, strict=True))
     for axes, roofs, own in panels:
