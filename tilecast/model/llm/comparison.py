@@ -26,10 +26,6 @@ class Choice:
         return self.best.deployment.gpu
 
     @property
-    def name(self) -> str:
-        return self.gpu.label
-
-    @property
     def frontier(self) -> tuple[Generation, ...]:
         """The candidates that no other beats on both time a token and throughput a GPU, fastest first."""
         frontier: list[Generation] = []
@@ -80,7 +76,7 @@ class Comparison:
     @property
     def verdict(self) -> str:
         first, *others = self.choices
-        best, name = first.best, first.name
+        best, name = first.best, first.gpu.label
         if not first.meets_targets:
             return (
                 f"No set-up {'meets the targets' if best.fits else 'fits'}. The nearest is {name}, "
@@ -95,13 +91,15 @@ class Comparison:
         if not others[0].meets_targets:
             return f"Only {name} meets the targets: {lead}"
         ratio = _merit(best, self.by_cost) / _merit(others[0].best, self.by_cost)
-        margin = f"{ratio:.2f} times the tokens a {'dollar' if self.by_cost else 'GPU'} of {others[0].name}"
+        margin = (
+            f"{ratio:.2f} times the tokens a {'dollar' if self.by_cost else 'GPU'} of {others[0].gpu.label}"
+        )
         doubt = ", but their error ranges overlap, so it is too close to call" if self.too_close else ""
         return f"{name} {'leads' if self.too_close else 'wins'}: {lead} That is {margin}{doubt}."
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        unpriced = [choice.name for choice in self.choices if choice.best.price is None]
+        unpriced = [choice.gpu.label for choice in self.choices if choice.best.price is None]
         if 0 < len(unpriced) < len(self.choices):
             partly = f"ranked by throughput a GPU, since {listed(unpriced)} came with no price"
             return (*self.choices[0].best.warnings, partly)

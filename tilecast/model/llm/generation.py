@@ -10,6 +10,7 @@ from tilecast.model.llm.footprint import Memory
 from tilecast.model.llm.requests import Requests
 from tilecast.model.llm.speculation import Speculation
 from tilecast.model.llm.step import Operation, Step, range_of, weakest_of
+from tilecast.readable import duration
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ class Generation:
         if self.wait_ms:
             notes.append(
                 f"At {self.chunk_size:,} prompt tokens a step prefill cannot keep up, "
-                f"so the time to first token includes a wait of {self.wait_ms:,.0f} ms."
+                f"so the time to first token includes a wait of {duration(1000 * self.wait_ms)}."
             )
         return tuple(notes)
 
