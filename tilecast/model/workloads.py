@@ -79,7 +79,8 @@ class Attention:
     @property
     def kind(self) -> str:
         narrow = "" if ELEMENT_BYTES[self.kv_dtype] == 2 else f"{self.kv_dtype} "
-        return narrow + ("windowed " if 0 < self.window < self.kv_len else "") + self.phase
+        windowed = "windowed " if 0 < self.window < self.kv_len else ""
+        return narrow + windowed + ("uneven " if len(self.sequences) > 1 else "") + self.phase
 
     @property
     def flops(self) -> float:
