@@ -4,6 +4,7 @@ A step is timed two ways: with a new batch, so that each of its calls is predict
 context, as in a sweep or a request, where the products are already known. Times are medians of CPU time.
 """
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -13,22 +14,22 @@ import tilecast
 
 STEP_TARGET_MS = 1.0
 COMPARE_TARGET_MS = 2000.0
+UNSEEN = itertools.count(1)  # sizes of which no answer can be remembered
 
 
-def median_ms(call: Callable[[int], object], repeats: int) -> float:
+def median_ms(call: Callable[[], object], repeats: int) -> float:
     times = []
-    for repeat in range(repeats):
+    for _ in range(repeats):
         start = time.process_time()
-        call(repeat)
+        call()
         times.append(1000 * (time.process_time() - start))
     return statistics.median(times)
 
 
 def step_ms(model: str | tilecast.Model, tp: int) -> tuple[float, float]:
-    gpu = tilecast.load_gpu("h100").model_copy()  # a new object, for which nothing is remembered
     return (
-        median_ms(lambda n: tilecast.decode(model, gpu=gpu, tp=tp, batch=1 + n, context=4096), 200),
-        median_ms(lambda n: tilecast.decode(model, gpu=gpu, tp=tp, batch=8, context=8192 + n), 200),
+        median_ms(lambda: tilecast.decode(model, gpu="h100", tp=tp, batch=next(UNSEEN), context=4096), 200),
+        median_ms(lambda: tilecast.decode(model, gpu="h100", tp=tp, batch=8, context=next(UNSEEN)), 200),
     )
 
 
@@ -50,7 +51,7 @@ def main() -> None:
     for model, tp in [(llama, 1), (deepened(llama, 10_000), 1), *others]:
         times = "".join(against(time_ms, STEP_TARGET_MS) for time_ms in step_ms(model, tp))
         print(f"{f'{model.name}, TP {tp}':38}{times}")
-    time_ms = median_ms(lambda _: tilecast.compare("llama-3.1-70b", input_len=2048, max_tpot_ms=40), 1)
+    time_ms = median_ms(lambda: tilecast.compare("llama-3.1-70b", input_len=2048, max_tpot_ms=40), 1)
     print(f"\ncompare, target {COMPARE_TARGET_MS:,.0f} ms")
     print(f"{'llama-3.1-70b on three GPUs':38}{against(time_ms, COMPARE_TARGET_MS)}")
 

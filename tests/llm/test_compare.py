@@ -1,5 +1,4 @@
 from functools import partial
-from itertools import pairwise
 
 import pytest
 
@@ -57,13 +56,6 @@ def test_without_every_price_throughput_ranks():
     assert not result.by_cost and rates == sorted(rates, reverse=True)
     assert "no price" in result.warnings[0]
     assert {run.batch for run in result.winner.candidates} == {8, 64}
-
-
-def test_the_frontier_trades_latency_for_throughput(priced):
-    frontier = priced.winner.frontier
-    assert len(frontier) > 5
-    for fast, slow in pairwise(frontier):
-        assert fast.tpot_ms < slow.tpot_ms and fast.tokens_per_s_per_gpu < slow.tokens_per_s_per_gpu
 
 
 def test_it_says_what_limits_the_batch():

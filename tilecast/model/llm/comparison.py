@@ -26,15 +26,6 @@ class Choice:
         return self.best.deployment.gpu
 
     @property
-    def frontier(self) -> tuple[Generation, ...]:
-        """The candidates that no other beats on both time a token and throughput a GPU, fastest first."""
-        frontier: list[Generation] = []
-        for run in sorted(self.candidates, key=lambda run: (run.tpot_ms, -run.tokens_per_s_per_gpu)):
-            if not frontier or run.tokens_per_s_per_gpu > frontier[-1].tokens_per_s_per_gpu:
-                frontier.append(run)
-        return tuple(frontier)
-
-    @property
     def reason(self) -> str:
         best = self.best
         set_up = f"{best.deployment.layout} at batch {best.batch}"

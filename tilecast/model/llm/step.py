@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from operator import attrgetter
 
-from tilecast.hw_profiles import Evidence, Gpu
+from tilecast.hw_profiles import Evidence
 from tilecast.model.estimate import WEAKEST_FIRST, Estimate, Workload
 from tilecast.model.llm.deployment import Deployment
 from tilecast.model.llm.footprint import Memory
@@ -22,6 +22,8 @@ from tilecast.model.workloads import Attention, Collective
 EVIDENCE_SHARE = 0.1  # of the time, from which an operation's evidence counts
 CORRELATION = 0.25  # of measured operations' errors: the range then holds about 80% of the recorded steps
 ENGINE_ALL_REDUCE = KernelChoice("vllm")
+
+_predict = lru_cache(maxsize=4096)(predict)  # steps share most of their calls
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,8 +145,9 @@ def time_step(deployment: Deployment, *parts: Part, in_a_row: float = 1) -> Step
         counts[name, group, work, stand_in] += repeats
     calls = []
     for (name, group, work, stand_in), count in counts.items():
-        choice, just_written = None if stand_in else choices.get(type(work)), group == "elementwise"
-        estimate = _estimate(work, gpu, id(gpu), choice, just_written)  # type: ignore[arg-type]
+        choice = LIBRARY_DEFAULTS if stand_in else choices.get(type(work), LIBRARY_DEFAULTS)
+        just_written = group == "elementwise"
+        estimate = _predict(work, gpu, choice, just_written)  # type: ignore[arg-type]
         calls.append((name, group, count, _unchecked(estimate) if stand_in else estimate))
     free_us = [count * (estimate.time_us - estimate.throttle_us) for *_, count, estimate in calls]
     launches = ((in_a_row * count, timed) for *_, count, estimate in calls for timed in estimate.launches)
@@ -152,12 +155,6 @@ def time_step(deployment: Deployment, *parts: Part, in_a_row: float = 1) -> Step
     slowdown = 1 + throttle / sum(free_us)
     operations = (Operation(*call, time_us * slowdown) for call, time_us in zip(calls, free_us, strict=True))
     return Step(deployment, parts, tuple(operations), sum(free_us) + throttle, throttle)
-
-
-@lru_cache(maxsize=4096)
-def _estimate(work: Workload, gpu: Gpu, gpu_id: int, choice: KernelChoice | None, warm: bool) -> Estimate:
-    """Steps share most of their calls. `gpu_id` keeps apart the GPUs of a fit, whose hashes are alike."""
-    return predict(work, gpu, choice or LIBRARY_DEFAULTS, warm)
 
 
 def _unchecked(estimate: Estimate) -> Estimate:

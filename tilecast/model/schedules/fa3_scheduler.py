@@ -36,7 +36,7 @@ def is_varlen(work: Attention, choice: KernelChoice) -> bool:
 def splittings(work: Attention, gpu: Gpu, choice: KernelChoice, tiles: Tiles) -> Iterator[Splitting]:
     grid = Grid.of(work, gpu, tiles.block_m, tiles.block_n, packed=True)
     captured_splits = VLLM_GRAPH_SPLITS if _is_captured(work, choice) else 0
-    if choice.splits or choice.split_policy or not is_varlen(work, choice):
+    if choice.splits or choice.split_policy not in (None, "fa3") or not is_varlen(work, choice):
         # Only the entry that reads a KV cache splits unasked.
         own = fa3_rule if work.phase == "decode" or work.q_len < work.kv_len else unsplit
         for splits in split_counts(work, choice, grid, own):

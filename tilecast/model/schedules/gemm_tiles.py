@@ -76,6 +76,7 @@ def choose_tile(library: Library, sms: int, largest: int, batch: int, m: int, n:
     return Tile(*min(candidates)[1:])
 
 
+@lru_cache(maxsize=64)  # a layer's two projections back to the hidden size have the same
 def _shapes(
     library: Library, sms: int, largest: int, batch: int, m: int, n: int
 ) -> set[tuple[int, int, int]]:
