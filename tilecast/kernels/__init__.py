@@ -6,6 +6,21 @@ if find_spec("numba_cuda") is None:
     raise ImportError("tilecast's kernels need numba-cuda: pip install 'tilecast[gpu]'")
 
 from tilecast.kernels import reference
-from tilecast.kernels.calls import UnifiedMaxResult, attention, linear, rope_attention, unified_max_attention
+from tilecast.kernels.calls import (
+    SAFE_RANGES,
+    UnifiedMaxResult,
+    attention,
+    linear,
+    rope_attention,
+    unified_max_attention,
+)
 
-__all__ = ["UnifiedMaxResult", "attention", "linear", "reference", "rope_attention", "unified_max_attention"]
+__all__ = [
+    "SAFE_RANGES",
+    "UnifiedMaxResult",
+    "attention",
+    "linear",
+    "reference",
+    "rope_attention",
+    "unified_max_attention",
+]

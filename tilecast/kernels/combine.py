@@ -62,7 +62,6 @@ def build(tiles: CombineTiles) -> Kernel:
         begin(numerators, statistics)
 
         ptx.await_inputs()
-        ptx.admit_next_kernel()
         first = thread & (lanes - 1)
         while first < splits:
             for i in range(loads):

@@ -61,7 +61,6 @@ await_inputs = statement("griddepcontrol.wait;")
 """Comes before a kernel first touches global memory.
 
 From Hopper on, a kernel is set up while the one before it ends, and waits here for its results. The
-statement is left out for earlier GPUs, which start kernels strictly in turn.
+statement is left out for earlier GPUs, which start kernels strictly in turn. No kernel lets the next
+start sooner than that: its blocks would land on whichever SMs had room, and so unevenly.
 """
-admit_next_kernel = statement("griddepcontrol.launch_dependents;")
-"""Lets that set-up begin at once. Only for small blocks: the next kernel's land unevenly beside large."""

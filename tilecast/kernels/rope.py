@@ -75,7 +75,6 @@ def build(head_dim: int) -> Kernel:
         head, chunk = divide(thread, chunks), thread & (chunks - 1)
         kv_head = head - q.shape[2]
         ptx.await_inputs()
-        ptx.admit_next_kernel()
         if kv_head < 0:
             words = cuda.local.array(4, uint32)
             rotate(words, q[batch, 0, head], cos, sin, chunk, head_dim)

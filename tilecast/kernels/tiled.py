@@ -31,8 +31,8 @@ def build(tiles: Tiles) -> Kernel:
         first_row = cuda.blockIdx.x * block_m
         row = min(first_row + thread, q.shape[1] - 1)  # spare threads repeat the last row
         q_tile = cuda.shared.array((head_dim, block_m), q.dtype)
-        k_tile = cuda.shared.array((head_dim, block_n), float32, alignment=16)
-        v_tile = cuda.shared.array((block_n, head_dim), float32, alignment=16)
+        k_tile = cuda.shared.array((head_dim, block_n), float32)
+        v_tile = cuda.shared.array((block_n, head_dim), float32)
         weights = cuda.shared.array((block_n, block_m), float32)
         scores, output = cuda.local.array(block_n, float32), cuda.local.array(head_dim, float32)
         maximum, total = float32(-1e30), float32(0)

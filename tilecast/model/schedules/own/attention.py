@@ -23,6 +23,7 @@ from tilecast.model.schedules.splits import Grid, split_counts, unsplit
 from tilecast.model.workloads import Attention
 
 DECODE_IMPLS = ("split-kv", "unified-max")
+SECTOR_BYTES = 32  # the least that moves between an SM and L2
 LINE_BYTES = 128  # what one request of a warp to L1 or shared memory costs, however little it uses
 
 
@@ -83,14 +84,16 @@ def tiled_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Pla
     launch = _forward(work, "own-tiled", tiles, WARP)
     loads = tiles.block_n * tiles.depth // tiles.threads
     products, softmax_flops, exps, _ = launch.step
-    # The products run on the CUDA cores, and each warp reads every key and value, four at a time.
-    reads = tiles.warps * tiles.depth * (1 + tiles.block_n // 2) + 2 * loads * tiles.warps
+    # The products run on the CUDA cores, and each warp reads every key and value.
+    reads = tiles.warps * tiles.depth * (1 + tiles.block_n) + 2 * loads * tiles.warps
     step = Work(0, (products + softmax_flops) / loads, exps / loads, reads * LINE_BYTES / loads)
     blocks = tuple(
         Blocks(length, loads * first, loads * last, copies)
         for length, first, last, copies, _ in launch.blocks
     )
-    yield (launch._replace(blocks=blocks, step=step),)
+    q, kv, out = launch.operands
+    out = out._replace(visits=SECTOR_BYTES / HALF_BYTES)  # neighbouring threads write different rows
+    yield (launch._replace(blocks=blocks, operands=(q, kv, out), step=step),)
 
 
 def mma_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
@@ -132,7 +135,7 @@ def _forward(work: Attention, family: str, tiles: Tiles, rows_per_read: int) -> 
     shared = tiled.Tiles(tiles.block_m, tiles.block_n, *resources, rows_per_read, q_in_registers=False)
     launch = tiled.forward(work, family, shared)
     q, kv, out = launch.operands
-    sharing = Sharing(ceil_div(work.q_len, tiles.block_m) * work.group)
+    sharing = Sharing(ceil_div(work.q_len, tiles.block_m) * work.group, in_step=not work.masked)
     return launch._replace(operands=(q, kv._replace(sharing=sharing), out))
 
 
