@@ -114,7 +114,7 @@ def _measure(card: "Card", draft: "Draft", parent: Path, seed: int) -> list[Row]
     from tilecast.validate.fit import Constant
     from tilecast.validate.logbook import Logbook
     from tilecast.validate.saved import SavedRuns
-    from tilecast.validate.shapes import library_trials
+    from tilecast.validate.shapes import library_trials, long_trials
 
     if draft.gpu.architecture != card.architecture:
         raise InputError(f"{card.name} is {card.architecture}, and {draft.gpu.name} is not; change `gpu`")
@@ -123,7 +123,8 @@ def _measure(card: "Card", draft: "Draft", parent: Path, seed: int) -> list[Row]
     for name, figure in draft.set_rated(card.name, card.rated_figures()).items():
         note(f"  the card reports {name} = {figure}")
     with keeping_rows(logbook.folder):
-        logbook.time(with_progress(library_trials(draft.gpu, seed, LIBRARY_SHAPES), "timing"))
+        trials = library_trials(draft.gpu, seed, LIBRARY_SHAPES) + long_trials(draft.gpu)
+        logbook.time(with_progress(trials, "timing"))
         if card.has_kernels:  # last, since they leave the GPU hot
             probed = card.probe(draft.gpu)
             _note_probes(probed, draft.gpu)

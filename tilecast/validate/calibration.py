@@ -8,18 +8,18 @@ from statistics import mean
 from typing import NamedTuple
 
 from tilecast.errors import InputError
-from tilecast.hw_profiles import Gpu, Measured
+from tilecast.hw_profiles import Gpu
 from tilecast.model.estimate import Estimate
 from tilecast.tables.read import Row
 from tilecast.validate.accuracy import Scored
 from tilecast.validate.cases import cases_of
 from tilecast.validate.fit import FOLDS, Case, Constant, fit
-from tilecast.validate.refit import NEVER_FITTED
 
 WORTHWHILE = 0.9  # more constants must bring the held-out error under this share of what it was
 MOST_KERNELS, MOST_STEPS = 400, 40  # so many timings settle the constants; the rest are only scored
 UNMOVED, NEAR_PEAK = 0.002, 0.99
 STEP_RATES = ("hbm_efficiency", "sustained_efficiency")
+RATES = (*STEP_RATES, "l2_efficiency", "llc_efficiency", "tensor_efficiency")
 REQUEST_TIMES = {"ttft_ms": 1e3, "tpot_ms": 1e3, "latency_s": 1e6}  # with each one's microseconds
 
 
@@ -87,7 +87,7 @@ def calibration(cases: Sequence[Case], gpu: Gpu) -> Calibration:
 
 def _freedoms(name: str, gpu: Gpu, of_kernels: bool) -> tuple[list[Constant], list[Constant]]:
     """The constants to try: first few, then more."""
-    own = [Constant((name,), "", key) for key in Measured.model_fields if key not in NEVER_FITTED]
+    own = [Constant((name,), "", key) for key in RATES]
     kernels = [
         Constant((name,), family, key)
         for family, constants in gpu.kernels.items()

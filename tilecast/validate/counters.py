@@ -14,6 +14,7 @@ from tilecast.validate.trials import Trial
 
 OCCUPANCY_ROUNDING = 0.001
 NO_MAIN_LAUNCH = ("unfused", "naive")  # their passes are alike in length
+READ_THROUGH_L1 = ("naive", "gemv")  # the model counts those hits as SRAM, and the counter does not
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ def _score(gpu: str, impl: str, pairs: list[tuple[Estimate, Row]]) -> CounterSco
         100.0 * (abs(main.occupancy.occupancy - seen["occupancy"]) < OCCUPANCY_ROUNDING)
         for main, seen in launches
     ]
-    rest = (mean(values) if values else None for values in (errors("sram_bytes"), blocks, occupancies))
+    sram = [] if impl in READ_THROUGH_L1 else errors("sram_bytes")
+    rest = (mean(values) if values else None for values in (sram, blocks, occupancies))
     return CounterScore(
         gpu, impl, len(pairs), mean(errors("hbm_read_bytes")), mean(errors("l2_bytes")), *rest
     )

@@ -34,10 +34,13 @@ class Probed:
             "hbm_efficiency": self.hbm_bandwidth / gpu.hbm_bandwidth,
             "l2_efficiency": self.l2_bandwidth / gpu.l2_bandwidth,
             "tensor_efficiency": self.tensor_rate / gpu.tensor_rate,
-            "sustained_efficiency": self.sustained_rate / gpu.tensor_rate,
+            # The probe fetches nothing, so it draws less power than a real kernel and is only a ceiling.
+            "sustained_efficiency": min(
+                gpu.measured.sustained_efficiency, self.sustained_rate / gpu.tensor_rate
+            ),
             "hbm_latency_us": self.hbm_latency_us,
             "l2_latency_us": self.l2_latency_us,
-            "launch_us": self.launch_us,
+            "launch_us": self.launch_us - self.l2_latency_us,  # less the empty kernel's fetch of its code
         }
 
 

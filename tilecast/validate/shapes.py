@@ -112,6 +112,14 @@ def library_trials(gpu: Gpu, seed: int, each: int) -> list[Trial]:
     return [trial for trial in trials if trial.runs_on(gpu)]
 
 
+def long_trials(gpu: Gpu) -> list[Trial]:
+    """Products that run for long enough to meet the power limit, on any GPU."""
+    return [
+        gemm("cublas", 256 * math.ceil(seconds * gpu.tensor_rate / (2 * n * k * 256)), (n, k))
+        for seconds, n, k in ((0.01, 12288, 12288), (0.02, 8192, 28672), (0.03, 16384, 16384))
+    ]
+
+
 def own_trials(gpu: Gpu, seed: int, each: int) -> list[Trial]:
     """Our kernels: the headline shapes, then a sample. The library follows on each shape."""
     sample = Sampler(seed)
