@@ -61,7 +61,9 @@ def statement(text: str, *codes: str, pure: bool = False) -> Callable[..., Any]:
     drop a `pure` statement; any other keeps its place among statements and memory accesses.
     """
     operands = [Operand(code) for code in codes]
-    names, constraints, ties = [], [], []
+    names: list[str] = []
+    constraints: list[str] = []
+    ties: list[str] = []  # an updated register is an output, and an input tied to it by number
     for operand in operands:
         numbers = range(len(constraints), len(constraints) + (operand.count or 1))
         listed = ", ".join(f"${number}" for number in numbers)
@@ -74,7 +76,8 @@ def statement(text: str, *codes: str, pure: bool = False) -> Callable[..., Any]:
 
     def emit(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
         given = ((builder.extract_value(packed[0], i), t) for i, t in enumerate(signature.args[0]))
-        read, updated, written = [], [], []
+        read, written = [], []
+        updated: list[Any] = []
         for operand in operands:
             if operand.returned:
                 continue

@@ -48,7 +48,8 @@ def build(tiles: Tiles) -> tuple[Kernel, Kernel, Kernel]:
             cuda.threadIdx.x,
             scores[cuda.blockIdx.z * q.shape[2] + cuda.blockIdx.y, cuda.blockIdx.x],
         )
-        maxima, totals = cuda.shared.array(threads, float32), cuda.shared.array(threads, float32)
+        maxima = cuda.shared.array(threads, float32)  # the simulator tells shared arrays apart by their line
+        totals = cuda.shared.array(threads, float32)
         ptx.await_inputs()
         maximum, part, total = float32(-1e30), float32(0), float32(0)
         for key in range(thread, len(row), threads):

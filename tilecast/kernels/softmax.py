@@ -77,8 +77,8 @@ def rescale(output: Registers, factor: Registers) -> None:
 @device
 def row_sum(part: float) -> float:
     part += ptx.swap_lanes(part, 1)
-    part += ptx.swap_lanes(part, 2)
-    return part
+    whole: float = part + ptx.swap_lanes(part, 2)
+    return whole
 
 
 @device
