@@ -33,7 +33,10 @@ def test_an_h100_profile_becomes_the_h200_that_was_measured(card, capsys):
     assert "sms" not in tomllib.loads(Path("mine.toml").read_text())  # as the base has it
 
     assert run(["validate", "--gpu", "mine.toml", "-o", "fresh"]) == 0
-    assert str(Path("mine.toml").resolve()) in Path("fresh/gemm.csv").read_text()
+    assert "\nh200,cublas," in Path("fresh/gemm.csv").read_text()  # the card, whatever predicted it
+    card.name, card.profiled = "NVIDIA H200 NVL", False
+    assert run(["validate", "--gpu", "mine.toml", "-o", "unlisted"]) == 0
+    assert str(Path("mine.toml").resolve()) in Path("unlisted/gemm.csv").read_text()
 
 
 def test_an_interrupted_calibration_keeps_rows_that_it_can_fit_later(card):

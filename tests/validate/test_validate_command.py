@@ -7,6 +7,7 @@ import pytest
 
 from tilecast.cli.app import run
 from tilecast.validate.cases import RECORDED
+from tilecast.validate.findings import claim_trials
 
 
 def rows_of(path):
@@ -95,6 +96,24 @@ def test_every_part_in_one_run(card, capsys):
         100,
         0,
     )
+
+
+def test_the_recorded_claims_have_a_reading_for_every_trial_and_make_a_page(no_gpu, capsys):
+    readings = json.loads((RECORDED / "h100-sxm" / "claims.json").read_text())
+    for quantity in ("time_us", "hbm_bytes"):
+        assert [str(trial) for trial in claim_trials(quantity)] == list(readings[quantity])
+    assert run(["validate", "--claims", "--format", "markdown"]) == 0
+    assert "| 97.0 (194 MiB / 2.00 MiB) |" in capsys.readouterr().out  # 203,423,744 over 2,097,152 bytes
+
+
+def test_speed_is_the_librarys_time_over_ours_in_one_run(no_gpu, capsys):
+    Path("run").mkdir()
+    rows = ["cublas,1,8,a", "gemv,1,2,a", "cublas,2,5,a", "gemv,2,5,a", "cublas,3,9,b", "gemv,3,1,a"]
+    table = ["gpu,n,k,impl,m,time_us,versions", *(f"h100,4096,4096,{row}" for row in rows)]
+    Path("run/gemm.csv").write_text("\n".join(table))
+    assert run(["validate", "--from", "run", "--format", "json"]) == 0
+    [line] = reports(capsys, "speeds")
+    assert (line["shapes"], line["speed"]) == ("2 shapes", pytest.approx(2))  # the square root of 4 x 1
 
 
 def test_with_no_gpu_it_says_so_and_scores_the_recorded_runs(no_gpu, capsys):

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from tilecast.validate.microbenchmarks import Probed
 
 LIBRARY_SHAPES = 16  # of the least common family
+NEAR_PEAK = 0.99  # no GPU streams this share of its rated bandwidth
 
 
 def calibrate(
@@ -41,7 +42,7 @@ def calibrate(
 ) -> None:
     """Measure this GPU, or read your timings, and write a profile that --gpu takes."""
     from tilecast.validate.accuracy import ranges
-    from tilecast.validate.calibration import at_rated_peaks, calibration, timing_cases, unfitted
+    from tilecast.validate.calibration import calibration, timing_cases, unfitted
     from tilecast.validate.draft import Draft
 
     require_choice("format", format, FORMATS)
@@ -64,10 +65,13 @@ def calibrate(
     draft.set_accuracy(ranges(result.scored))
     draft.save(output, source)
     _show(unfitted(cases, original), result.scored, format)
-    for figure in at_rated_peaks(draft.gpu) if timings else ():
-        note(f"warning: these timings need all of {original.name}'s {figure}; is --gpu the right profile?")
-    fitted = counted(len(result.values), "constant") + " fitted" if result.values else "No fit did better"
-    note(f"{fitted}. Wrote the profile; use it with --gpu {output}")
+    if draft.gpu.measured.hbm_efficiency > NEAR_PEAK:
+        note(f"warning: these timings need all the bandwidth of {original.name}; is --gpu the right profile?")
+    if result.values:
+        note(f"Fitted {counted(len(result.values), 'constant')}.")
+    else:
+        note("No fit did better, so the constants are " + ("unchanged." if timings else "as measured."))
+    note(f"Wrote the profile; use it with --gpu {output}")
 
 
 def _destination(output: Path | None, start: Gpu) -> Path:

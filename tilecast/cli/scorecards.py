@@ -1,5 +1,6 @@
 """Show what `validate` found."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
@@ -64,7 +65,7 @@ def _timings(runs: SavedRuns) -> Iterator[Section]:
 
     timed = [row for row in runs.rows("attention", "gemm", "model") if "time_us" in row.measured]
     columns = {"gpu": "gpu", "impl": "kernel", "library": "library", "shapes": "on", "speed": "speed"}
-    yield _section("speeds", "Speed", "The library's time over ours.", speeds(timed), columns, ".2f")
+    yield _section("speeds", "Speed", "The library's time over ours.", list(speeds(timed)), columns, ".2f")
 
     if lines := timing_scores(timed):
         rows_scored = sum(line.rows for line in lines)
@@ -176,6 +177,11 @@ def _print_tables(sections: Sequence[Section]) -> None:
 def _markdown(runs: SavedRuns, sections: Sequence[Section]) -> Iterator[str]:
     cards = ", and on ".join(report.versions for report in runs.reports("claims"))
     yield "# The papers' claims, put to the test\n"
+    verdicts = Counter(record["verdict"] for section in sections for record in section.records)
+    yield (
+        f"Of the published figures that we could measure, {verdicts['holds']} hold, "
+        f"{verdicts['smaller']} are smaller and {verdicts['fails']} fail.\n"
+    )
     yield CLAIMS_INTRODUCTION + "\n"
     yield f"Measured on {cards}. This page is the output of `tilecast validate --claims --format markdown`."
     for section in sections:

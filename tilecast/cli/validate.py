@@ -11,7 +11,7 @@ import typer
 from tilecast.cli.options import FORMATS
 from tilecast.cli.terminal import note, progress
 from tilecast.errors import InputError, require_choice
-from tilecast.hw_profiles import load_gpu
+from tilecast.hw_profiles import Gpu, load_gpu
 
 if TYPE_CHECKING:
     from tilecast.validate.card import Card
@@ -92,7 +92,6 @@ def validate(
 def _measure(
     card: "Card", parts: Sequence[str], gpu: str | None, folder: Path | None, seed: int, shapes: Path | None
 ) -> "SavedRuns":
-    from tilecast.validate.draft import is_built_in
     from tilecast.validate.logbook import Logbook
     from tilecast.validate.run import Run
     from tilecast.validate.saved import SavedRuns
@@ -105,15 +104,19 @@ def _measure(
         )
     trials = read_trials(shapes, profile) if shapes else []
     folder = folder or new_folder("validate")
-    # A file is named by its whole path, so that `predict` finds it from any folder.
-    logbook = Logbook(
-        folder, card, str(Path(gpu).resolve()) if gpu and not is_built_in(profile) else profile.name
-    )
+    logbook = Logbook(folder, card, _named(card.profile() or profile, gpu))
     note(f"Measuring {logbook.versions}")
     with keeping_rows(folder):
         Run(logbook, profile, seed, with_progress, note, trials).measure(parts)
     note(f"Saved the run in {folder}")
     return SavedRuns([folder], profile)
+
+
+def _named(measured: Gpu, given: str | None) -> str:
+    """For the gpu column: a built-in name, or else the file's whole path, so that `predict` finds it."""
+    from tilecast.validate.draft import is_built_in
+
+    return str(Path(given).resolve()) if given and not is_built_in(measured) else measured.name
 
 
 def new_folder(command: str) -> Path:

@@ -17,7 +17,7 @@ from tilecast.validate.fit import FOLDS, Case, Constant, fit
 
 WORTHWHILE = 0.9  # more constants must bring the held-out error under this share of what it was
 MOST_KERNELS, MOST_STEPS = 400, 40  # so many timings settle the constants; the rest are only scored
-UNMOVED, NEAR_PEAK = 0.002, 0.99
+UNMOVED = 0.002  # a constant that changes by less stays out of the profile
 STEP_RATES = ("hbm_efficiency", "sustained_efficiency")
 RATES = (*STEP_RATES, "l2_efficiency", "llc_efficiency", "tensor_efficiency")
 REQUEST_TIMES = {"ttft_ms": 1e3, "tpot_ms": 1e3, "latency_s": 1e6}  # with each one's microseconds
@@ -98,9 +98,3 @@ def _freedoms(name: str, gpu: Gpu, of_kernels: bool) -> tuple[list[Constant], li
     # Whole steps can tell fixed costs, memory and arithmetic apart, but not one kernel's pipes.
     fixed_costs = [constant for constant in kernels if constant.name == "setup_us"]
     return fixed_costs, fixed_costs + [constant for constant in own if constant.name in STEP_RATES]
-
-
-def at_rated_peaks(gpu: Gpu) -> list[str]:
-    """The rated figures that the fit pressed against, as it does when the timings are of a faster GPU."""
-    shares = {"hbm_bandwidth": gpu.measured.hbm_efficiency, "tensor_rate": gpu.measured.tensor_efficiency}
-    return [figure for figure, share in shares.items() if share > NEAR_PEAK]

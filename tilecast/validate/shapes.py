@@ -39,6 +39,7 @@ MOST_FLOPS = 6e11
 MOST_BYTES = 2e9
 TILE_ROWS = 128  # a tile costs as much however few of its rows are real
 SLOWNESS = {"naive": 300, "tiled": 100, "unfused": 4}  # roughly, against a tensor-core kernel
+TUNING = ("splits", "split_policy", "block_m", "block_n")  # how a kernel runs, not what it computes
 
 Drawn = TypeVar("Drawn", bound=Trial)
 
@@ -139,8 +140,9 @@ def own_trials(gpu: Gpu, seed: int, each: int) -> list[Trial]:
 
 def shape_of(inputs: Mapping[str, Any]) -> frozenset[tuple[str, Any]]:
     """What a row or a trial asks for, whichever kernel answers and however it is tuned."""
-    tuning = ("impl", "splits", "split_policy", "block_m", "block_n")
-    return frozenset((name, value) for name, value in inputs.items() if value and name not in tuning)
+    return frozenset(
+        (name, value) for name, value in inputs.items() if value and name not in ("impl", *TUNING)
+    )
 
 
 def _is_short(trial: Trial) -> bool:

@@ -1,12 +1,13 @@
-"""Our kernels' speed over the library's, on the shapes that a run timed with both."""
+"""Our kernels' speed over the library's, on the shapes that were timed with both."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
 
+from tilecast.readable import counted
 from tilecast.tables.read import Row
-from tilecast.validate.shapes import HEADLINES, shape_of
+from tilecast.validate.shapes import HEADLINES, TUNING, shape_of
 from tilecast.validate.trials import LIBRARIES, AttentionTrial, GemmTrial
 
 
@@ -21,22 +22,22 @@ class Speed:
     speed: float
 
 
-def speeds(rows: Sequence[Row]) -> list[Speed]:
-    times: dict[tuple[str, str], dict[object, float]] = defaultdict(dict)
+def speeds(rows: Sequence[Row]) -> Iterator[Speed]:
+    """Only rows that name the same card and versions are compared, each kernel with its own defaults."""
+    times: dict[tuple[str, str, str], dict[object, float]] = defaultdict(dict)
     for row in rows:
-        if row.gpu and "impl" in row.arguments:
-            times[row.gpu.name, row.arguments["impl"]][shape_of(row.arguments)] = row.measured["time_us"]
+        if row.gpu and "versions" in row.cells and row.arguments.keys().isdisjoint(TUNING):
+            key = row.gpu.name, row.cells["versions"], row.arguments.get("impl", "")
+            times[key][shape_of(row.arguments)] = row.measured["time_us"]
 
-    lines = []
-    for (gpu, impl), ours in times.items():
-        for library in (AttentionTrial.library_impl, GemmTrial.library_impl) if impl not in LIBRARIES else ():
-            theirs = times.get((gpu, library), {})
+    for (gpu, versions, impl), ours in times.items():
+        for library in () if impl in LIBRARIES else (AttentionTrial.library_impl, GemmTrial.library_impl):
+            theirs = times.get((gpu, versions, library), {})
             ratios = {shape: theirs[shape] / time_us for shape, time_us in ours.items() if shape in theirs}
             if ratios:
-                lines.append(
-                    Speed(gpu, impl, library, f"{len(ratios)} shapes", geometric_mean(ratios.values()))
+                yield Speed(
+                    gpu, impl, library, counted(len(ratios), "shape"), geometric_mean(ratios.values())
                 )
             for title, trial in HEADLINES.items():
                 if trial.impl == impl and (ratio := ratios.get(shape_of(trial.cells))):
-                    lines.append(Speed(gpu, impl, library, title, ratio))
-    return lines
+                    yield Speed(gpu, impl, library, title, ratio)

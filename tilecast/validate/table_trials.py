@@ -7,6 +7,7 @@ from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
 from tilecast.model.schedules.own.tiles import ATTENTION_TILES, LINEAR_TILES
 from tilecast.tables.read import Row, open_table
+from tilecast.validate.shapes import TUNING
 from tilecast.validate.trials import LIBRARIES, AttentionTrial, GemmTrial, Trial
 
 KINDS: dict[str, type[Trial]] = {"q_heads": AttentionTrial, "m": GemmTrial}  # by marker column
@@ -52,9 +53,9 @@ def _beyond_torch(trial: Trial) -> list[str]:
     """The fields that the call would ignore."""
     if not isinstance(trial, AttentionTrial):
         return [] if trial.dtype != "fp8" or trial.impl == "cublas" else ["dtype"]
-    impl, tuning = trial.impl, ("splits", "split_policy", "block_m", "block_n")
+    impl = trial.impl
     masked = trial.causal and trial.q_len > 1
-    ignored = {name: getattr(trial, name) and not trial.is_own for name in tuning} | {
+    ignored = {name: getattr(trial, name) and not trial.is_own for name in TUNING} | {
         "block_m": bool(trial.block_m or trial.block_n) and not (trial.is_own and trial.tiles),
         "dtype": trial.dtype not in ("bf16", "fp16"),
         "phase": trial.phase == "backward" and impl != "fa2",

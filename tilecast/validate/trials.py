@@ -172,7 +172,8 @@ def decode(
 
 def prefill(impl: str, batch: int, heads: tuple[int, int, int], q_len: int, **more: Any) -> AttentionTrial:
     q_heads, kv_heads, head_dim = heads
-    more = {"phase": "prefill", "kv_len": q_len} | more
+    more.setdefault("phase", "prefill")
+    more.setdefault("kv_len", q_len)
     return AttentionTrial(
         impl=impl, batch=batch, q_heads=q_heads, kv_heads=kv_heads, head_dim=head_dim, q_len=q_len, **more
     )
