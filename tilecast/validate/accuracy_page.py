@@ -8,7 +8,7 @@ from tilecast import plots
 from tilecast.errors import InputError
 from tilecast.files import read_text, write_text
 from tilecast.tables.read import read_rows
-from tilecast.validate.accuracy import Score, Scored, coverage, scores
+from tilecast.validate.accuracy import Scored, coverage, scores
 from tilecast.validate.cases import RECORDED
 from tilecast.validate.counters import counter_scores
 from tilecast.validate.refit import Refit
@@ -18,11 +18,14 @@ LEAST_ROWS = 5
 
 def rewrite(page: Path, result: Refit) -> None:
     """Sections for which this refit had no timings stay as they are."""
-    text, lines = read_text(page), [line for line in scores(result.scored) if line.rows >= LEAST_ROWS]
+    text = read_text(page)
     own = [row for row in result.scored if row.case.evidence == "measured"]
+    published = [row for row in result.scored if row.case.evidence == "published"]
+    steering = {row.case.label for row in published if row.case.fitted and row.case.weight >= 1}
     sections = {
-        "measured": _errors([line for line in lines if line.evidence == "measured"]),
-        "published": _errors([line for line in lines if line.evidence != "measured"]),
+        "measured": _errors(own),
+        "published": _errors([row for row in published if row.case.label in steering]),
+        "others": _errors([row for row in published if row.case.label not in steering]),
         "ranges": _ranges(own),
         "counters": _counters(),
     }
@@ -37,11 +40,12 @@ def rewrite(page: Path, result: Refit) -> None:
         _plot(own, page.parent / "images" / "accuracy.png")
 
 
-def _errors(lines: Sequence[Score]) -> str:
+def _errors(scored: Sequence[Scored]) -> str:
     header = ("GPU", "timings", "rows", "error %", "bias %", "rated roofline %", "fitted roofline %")
     rows = [
         (line.gpu, line.label, line.rows, f"**{line.error_pct:.1f}**", f"{line.bias_pct:+.1f}", *baselines)
-        for line in sorted(lines, key=lambda line: line.gpu)
+        for line in scores(scored)
+        if line.rows >= LEAST_ROWS
         for baselines in [(line.rated_roofline_pct, line.fitted_roofline_pct)]
     ]
     return _table(header, rows)
