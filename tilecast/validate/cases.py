@@ -12,14 +12,18 @@ from tilecast.validate.fit import Case
 
 RECORDED = Path(__file__).parent / "recorded"
 FEW_QUERY_TOKENS = 16
-STEP_WEIGHT = 3.0  # steps are few, and they are what most users ask about
-# The other recorded steps ran with slightly quicker element-wise kernels, so they are only scored.
-FITTED_STEPS = RECORDED / "h100-sxm" / "model.csv"
+STEP_WEIGHT = 2.0  # steps are few, and they are what most users ask about
+# These come from a second harness and other cards. They are fewer, so they weigh more. Our own harness has
+# slightly quicker element-wise kernels, so its steps are only scored.
+SECOND_HARNESS = [RECORDED / "h100-sxm" / f"{name}.csv" for name in ("attention", "gemm", "model")]
+SECOND_HARNESS_WEIGHT = 2.0
 
 
 def recorded_cases() -> list[Case]:
     return [
-        replace(case, fitted=path == FITTED_STEPS) if case.label.endswith("step") else case
+        replace(case, weight=case.weight * SECOND_HARNESS_WEIGHT)
+        if path in SECOND_HARNESS
+        else replace(case, fitted=not case.label.endswith("step"))
         for path in sorted(RECORDED.glob("*/*.csv"))
         for case in cases_of(read_rows(path))
     ]
@@ -50,7 +54,7 @@ def _use(work: Attention) -> str:
     if work.phase == "backward":
         return "backward"
     if work.window:
-        return "sliding window"
+        return "sliding window" if work.q_len > 1 else "sliding-window decode"
     if work.q_len == 1:
         return "decode"
     if work.q_len == work.kv_len:

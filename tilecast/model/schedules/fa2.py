@@ -16,6 +16,7 @@ SPLIT_BLOCK_M = 64
 REGS = 255  # every variant is compiled up to the cap, or to within one allocation step of it
 # With this many registers of a thread holding scores and output, the compiler spills a few at each step.
 CROWDED_REGS, SPILLED_REGS = 192, 10
+WINDOW_SCORES = 96  # of a thread, at which a window's test costs as much as the causal mask
 
 
 def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
@@ -57,11 +58,10 @@ def _is_general(work: Attention, tiles: Tiles) -> bool:
     return _is_local(work) or (work.masked and work.q_len > 1 and bool(ragged))
 
 
-def _with_masks(launch: Launch, work: Attention, tiles: Tiles) -> Launch:
-    """A window masks every step, and costs more the more scores a thread must hold indices for."""
+def _with_masks(launch: Launch, work: Attention, tiles: Tiles, each_step: float = 0.0) -> Launch:
+    """The general variant's masks: on the diagonal, half a step more, and `each_step` of one throughout."""
     if not _is_general(work, tiles):
         return launch
-    each_step = (launch.step.exps / tiles.threads / 96) ** 1.5 if _is_local(work) else 0.0
     blocks = tuple(
         Blocks(length, first, last, copies, min(steps, _unrolled_steps(tiles) + 0.5) + each_step * steps)
         for length, first, last, copies, _ in launch.blocks
@@ -71,7 +71,10 @@ def _with_masks(launch: Launch, work: Attention, tiles: Tiles) -> Launch:
 
 
 def _whole_forward(work: Attention, tiles: Tiles, packed: bool) -> Launch:
-    launch = _with_masks(tiled.forward(work, "fa2", tiles, 1, packed), work, tiles)
+    # A window tests every step, which costs more the more scores a thread holds beside the indices.
+    scores = tiles.block_m * tiles.block_n / tiles.threads
+    each_step = (scores / WINDOW_SCORES) ** 1.5 if _is_local(work) else 0.0
+    launch = _with_masks(tiled.forward(work, "fa2", tiles, 1, packed), work, tiles, each_step)
     if tiles.block_m * (tiles.block_n + tiles.dim_granule) < CROWDED_REGS * tiles.threads:
         return launch
     spill_bytes = 4.0 * SPILLED_REGS * tiles.threads
