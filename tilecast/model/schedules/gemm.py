@@ -106,7 +106,8 @@ def largest_tile(dtype: str, gpu: Gpu) -> int:
 def math_dtype(dtype: str, weight_dtype: str, gpu: Gpu) -> str:
     """What the tensor cores multiply in: the wider format, or 16 bits if they lack it."""
     wider = dtype if ELEMENT_BYTES[dtype] >= ELEMENT_BYTES[weight_dtype] else weight_dtype
-    return wider if wider == "fp32" or has_tensor_cores(gpu, wider) else "bf16"
+    native = has_tensor_cores(gpu, wider) and has_tensor_cores(gpu, dtype)
+    return wider if native or wider == "fp32" else "bf16"
 
 
 def _depth(dtype: str) -> int:
