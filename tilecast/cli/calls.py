@@ -32,10 +32,10 @@ COLUMNS = (
     "bound",
     "impl",
     "splits",
-    "blocks",
-    "waves",
-    "low_us",
     "evidence",
+    "waves",
+    "blocks",
+    "low_us",
     "hbm_read_bytes",
     "ideal_us",
 )

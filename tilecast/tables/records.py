@@ -68,7 +68,12 @@ STEP: Keys = {
     "experts_touched": experts_touched,
     "reason": lambda _: None,
 }
-OPERATION: Keys = {**_keys("name group count time_us"), **_keys("impl bound evidence", of="estimate")}
+_ONE_CALL = {**_keys("time_us ideal_us flops"), **_keys("min_bytes", of="workload"), **TRAFFIC}
+OPERATION: Keys = {
+    **_keys("name group count time_us"),
+    **_keys("impl bound evidence", of="estimate"),
+    "each": lambda operation: read(_ONE_CALL, operation.estimate),
+}
 MEMORY = _keys(
     "parameters weight_bytes kv_bytes fits max_batch max_context capacity_bytes reserve_bytes "
     "activation_bytes state_bytes kv_space_bytes free_bytes kv_bytes_per_token token_capacity"
