@@ -45,6 +45,13 @@ def test_several_gpus_stand_side_by_side_by_operation(tilecast):
     assert re.search(r"\nattention( +[\d.]+ [µm]s +\d+%){3}\n", out)
 
 
+def test_json_gives_the_bytes_of_one_call_of_each_operation(tilecast):
+    # Gate and up are read and their product is written: 3 x 4,096 tokens x 14,336 x 2 bytes.
+    (step,) = tilecast.json("prefill llama-3.1-8b --context 4096")
+    operations = {operation["name"]: operation for operation in step["operations"]}
+    assert operations["activation times up"]["each"]["min_bytes"] == 352_321_536
+
+
 def test_memory_says_how_to_fit_in_flags(tilecast):
     words = tilecast("memory llama-3.1-70b").words
     assert words.startswith("llama-3.1-70b does not fit on h100-sxm")

@@ -130,7 +130,7 @@ def described(estimate: Estimate) -> tuple[str, str]:
         counted(work.q_len, "new token"),
         "up to " * (len(work.sequences) > 1) + counted(work.kv_len, "key"),
         f"window {work.window:,}" if work.window else "causal" * work.causal,
-        work.dtype + f" with an {work.kv_dtype} cache" * (work.kv_dtype != work.dtype),
+        work.dtype + f" with its cache in {work.kv_dtype}" * (work.kv_dtype != work.dtype),
     )
     return f"This {estimate.impl} {work.phase}", ", ".join(filter(None, parts))
 

@@ -17,12 +17,8 @@ from tilecast.tables.inputs import INPUTS
 from tilecast.tables.kinds import defaults_of
 from tilecast.tables.sweep import Sweep
 
-SEARCHED = (
-    "batch",
-    "tp",
-    "pp",
-    "ep",
-)  # a list of these narrows the search; any other list is several reports
+# A list of these narrows the search; any other list would be several reports.
+SEARCHED = ("batch", "tp", "pp", "ep")
 
 
 @sweeps(defaults_of(llm.compare), gpu=GPUS)

@@ -5,14 +5,13 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import mean
-from typing import NamedTuple
 
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
 from tilecast.model.estimate import Estimate
 from tilecast.tables.read import Row
 from tilecast.validate.accuracy import Scored
-from tilecast.validate.cases import cases_of
+from tilecast.validate.cases import REQUEST_TIMES, cases_of, request_time
 from tilecast.validate.fit import FOLDS, Case, Constant, fit
 
 WORTHWHILE = 0.9  # more constants must bring the held-out error under this share of what it was
@@ -20,11 +19,6 @@ MOST_KERNELS, MOST_STEPS = 400, 40  # so many timings settle the constants; the 
 UNMOVED = 0.002  # a constant that changes by less stays out of the profile
 STEP_RATES = ("hbm_efficiency", "sustained_efficiency")
 RATES = (*STEP_RATES, "l2_efficiency", "llc_efficiency", "tensor_efficiency")
-REQUEST_TIMES = {"ttft_ms": 1e3, "tpot_ms": 1e3, "latency_s": 1e6}  # with each one's microseconds
-
-
-class Elapsed(NamedTuple):
-    time_us: float
 
 
 @dataclass(frozen=True)
@@ -46,13 +40,9 @@ def timing_cases(rows: Sequence[Row], gpu: Gpu) -> list[Case]:
 
 
 def _request_cases(row: Row, gpu: Gpu) -> Iterator[Case]:
-    def case(key: str, unit_us: float) -> Case:
-        def predict(gpu: Gpu) -> Elapsed:
-            return Elapsed(getattr(row.predict(gpu), key) * unit_us)
-
-        return Case(gpu.name, predict, row.measured[key] * unit_us, key, f"{row.line:09}")
-
-    return (case(key, unit_us) for key, unit_us in REQUEST_TIMES.items() if key in row.measured)
+    for key in REQUEST_TIMES:
+        if key in row.measured:
+            yield Case(gpu.name, *request_time(row, key), key, f"{row.line:09}")
 
 
 def unfitted(cases: Sequence[Case], gpu: Gpu) -> list[Scored]:

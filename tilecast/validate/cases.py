@@ -1,9 +1,9 @@
 """Timings in the measurement format, as cases to fit and to score."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilecast.hw_profiles import Gpu
 from tilecast.model.workloads import Attention
@@ -17,6 +17,17 @@ STEP_WEIGHT = 2.0  # steps are few, and they are what most users ask about
 # slightly quicker element-wise kernels, so its steps are only scored.
 SECOND_HARNESS = [RECORDED / "h100-sxm" / f"{name}.csv" for name in ("attention", "gemm", "model")]
 SECOND_HARNESS_WEIGHT = 2.0
+REQUEST_TIMES = {"ttft_ms": 1e3, "tpot_ms": 1e3, "latency_s": 1e6}  # with each one's microseconds
+
+
+class Elapsed(NamedTuple):
+    time_us: float
+
+
+def request_time(row: Row, key: str) -> tuple[Callable[[Gpu], Elapsed], float]:
+    """How to predict one of a request's times, and its measurement in microseconds."""
+    unit_us = REQUEST_TIMES[key]
+    return lambda gpu: Elapsed(getattr(row.predict(gpu), key) * unit_us), row.measured[key] * unit_us
 
 
 def recorded_cases() -> list[Case]:

@@ -3,20 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from tilecast.hw_profiles import Gpu
 from tilecast.tables.read import Row, read_rows
+from tilecast.validate.cases import request_time
 from tilecast.validate.fit import Case
 
 # Older engines, whose host took longer over a step than today's: scored, but they steer no constant.
 SUPERSEDED = ("anl-bench", "rocm-vllm-2025-04")
 # Its rows name no cache type, but start to queue just where a 16-bit cache would be full.
 UNSTATED_KV_DTYPES = {"aic-serving": "bf16"}
-
-
-class Elapsed(NamedTuple):
-    time_us: float
 
 
 def request_cases(folder: Path) -> Iterator[Case]:
@@ -31,16 +27,8 @@ def _case(row: Row, gpu: Gpu) -> Case:
     source = row.cells["source"]
     if kv_dtype := UNSTATED_KV_DTYPES.get(source):
         row = replace(row, arguments={"kv_dtype": kv_dtype, **row.arguments})
-    key, title, unit_us = (
-        ("tpot_ms", "time a token", 1e3) if "tpot_ms" in row.measured else ("latency_s", "latency", 1e6)
-    )
-
-    def predict(gpu: Gpu) -> Elapsed:
-        return Elapsed(getattr(row.predict(gpu), key) * unit_us)
-
+    key, title = ("tpot_ms", "time a token") if "tpot_ms" in row.measured else ("latency_s", "latency")
     # An engine whose cache overflows runs fewer requests at once than the row says.
     fitted = source not in SUPERSEDED and row.predict(gpu).fits
     fold = f"{row.arguments['batch']:06}"
-    return Case(
-        gpu.name, predict, row.measured[key] * unit_us, f"{title}, {source}", fold, "published", fitted
-    )
+    return Case(gpu.name, *request_time(row, key), f"{title}, {source}", fold, "published", fitted)

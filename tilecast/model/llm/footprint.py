@@ -112,9 +112,8 @@ class Memory:
             fixes.append(f"lower `batch` to {self.max_batch}")
         if self.max_context:
             fixes.append(f"keep sequences to {self.max_context} tokens")
-        fixes += [words for words, changed in _narrower_weights(self.deployment) if self._fits_on(changed)][
-            :1
-        ]
+        narrower = [words for words, changed in _narrower_weights(self.deployment) if self._fits_on(changed)]
+        fixes += narrower[:1]
         if wider := next(filter(self._fits_on, _more_gpus(self.deployment)), None):
             degrees = [name for name in ("tp", "ep", "pp") if getattr(wider, name) > 1]
             fixes.append(f"use {wider.gpus} GPUs: " + " ".join(f"`{n}` {getattr(wider, n)}" for n in degrees))
