@@ -77,9 +77,8 @@ def test_the_page_agrees_with_compare(browser, report):
 
 
 def test_a_changed_price_gives_the_page_that_compare_would(browser, report, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        contents, "sections", lambda _: []
-    )  # no price changes them, and they are slow to draw
+    # No price changes the sections, and they are slow to draw.
+    monkeypatch.setattr(contents, "sections", lambda _: [])
     with opened(browser, report) as page:
         winner, *_, last = ranking(page)
         set_price(page, last, 0.05)
