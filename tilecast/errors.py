@@ -21,8 +21,17 @@ class InputError(ValueError):
         return _INPUT_NAME.findall(str(self))
 
     def spelled(self, spell: Callable[[str], str]) -> str:
-        """The message with each argument's name respelled, say `q_heads` as --q-heads."""
-        return _INPUT_NAME.sub(lambda name: spell(name[1]), str(self))
+        return respelled(str(self), spell)
+
+
+def respelled(text: str, spell: Callable[[str], str]) -> str:
+    """The text with each argument's name respelled, say `q_heads` as --q-heads."""
+    return _INPUT_NAME.sub(lambda name: spell(name[1]), text)
+
+
+def flag(name: str) -> str:
+    """An argument as the command line spells it."""
+    return "MODEL" if name == "model" else "--" + name.replace("_", "-")
 
 
 def unknown(what: str, name: str, known: Collection[str]) -> InputError:

@@ -1,10 +1,10 @@
 """Figures as a reader wants them: three digits and a unit. Sentences, tables and plots all use these."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-_TIMES = (("µs", 1), ("ms", 1e3), ("s", 1e6))
-_SIZES = (("B", 1), ("KiB", 2**10), ("MiB", 2**20), ("GiB", 2**30), ("TiB", 2**40))
-_PREFIXES = (("", 1), ("k", 1e3), ("M", 1e6), ("G", 1e9), ("T", 1e12), ("P", 1e15))
+TIME_UNITS = {"µs": 1, "ms": 1e3, "s": 1e6}
+SIZE_UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
+_PREFIXES = {"": 1, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15}
 
 
 def digits(value: float) -> str:
@@ -17,18 +17,18 @@ def digits(value: float) -> str:
 
 
 def duration(us: float) -> str:
-    unit, scale = _unit(us, _TIMES)
+    unit, scale = _unit(us, TIME_UNITS)
     return f"{us:.2f} {unit}" if 0 < abs(us) < 1 else f"{digits(us / scale)} {unit}"
 
 
 def span(low_us: float, high_us: float) -> str:
     """Both ends in one unit: 5.80-6.41 ms."""
-    unit, scale = _unit(high_us, _TIMES)
+    unit, scale = _unit(high_us, TIME_UNITS)
     return f"{digits(low_us / scale)}-{digits(high_us / scale)} {unit}"
 
 
 def size(size_bytes: float) -> str:
-    unit, scale = _unit(size_bytes, _SIZES)
+    unit, scale = _unit(size_bytes, SIZE_UNITS)
     return f"{size_bytes:.0f} B" if scale == 1 else f"{digits(size_bytes / scale)} {unit}"
 
 
@@ -59,6 +59,7 @@ def listed(words: Sequence[str], conjunction: str = "and") -> str:
     return f"{', '.join(words[:-1])} {conjunction} {words[-1]}" if len(words) > 1 else "".join(words)
 
 
-def _unit(value: float, units: Sequence[tuple[str, float]]) -> tuple[str, float]:
+def _unit(value: float, units: Mapping[str, float]) -> tuple[str, float]:
     """The smallest unit in which the value rounds to under 1,000."""
-    return next((unit for unit in units if abs(value) < 999.5 * unit[1]), units[-1])
+    *smaller, largest = units.items()
+    return next((unit for unit in smaller if abs(value) < 999.5 * unit[1]), largest)

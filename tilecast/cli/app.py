@@ -12,9 +12,8 @@ import typer
 from typer.core import TyperGroup
 
 from tilecast import __version__
-from tilecast.cli.options import flag
 from tilecast.cli.terminal import note
-from tilecast.errors import InputError, unknown
+from tilecast.errors import InputError, flag, unknown
 
 # Each command's module in this package, which has a function of the same name, and its section of the help.
 # Only the command that runs is imported and built.

@@ -13,8 +13,8 @@ from tilecast.errors import InputError
 from tilecast.hw_profiles.figures import DIMENSIONS
 from tilecast.model.estimate import Estimate
 from tilecast.model.llm import Generation, Memory, Step
-from tilecast.plots.style import SIZE_UNITS, TIME_UNITS, number, unit_for
-from tilecast.readable import counted, duration
+from tilecast.plots.style import number, unit_for
+from tilecast.readable import SIZE_UNITS, TIME_UNITS, counted, duration
 from tilecast.tables.answers import Answer
 from tilecast.tables.kinds import Kind
 from tilecast.tables.records import Record

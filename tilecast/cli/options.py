@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from tilecast.cli.terminal import note
-from tilecast.errors import InputError, require_choice, require_sizes
+from tilecast.errors import InputError, flag, require_choice, require_sizes
 from tilecast.hw_profiles import gpu_names
 from tilecast.hw_profiles.figures import DIMENSIONS
 from tilecast.tables.inputs import INPUTS
@@ -21,10 +21,6 @@ from tilecast.tables.kinds import REQUIRED
 from tilecast.tables.sweep import Sweep, parse_gpus, parse_overrides
 
 FORMATS = ("table", "json", "csv")
-
-
-def flag(name: str) -> str:
-    return "MODEL" if name == "model" else "--" + name.replace("_", "-")
 
 
 def _option(*names: str, section: str, choices: Iterable[str] = (), **settings: Any) -> Any:

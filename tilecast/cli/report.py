@@ -8,10 +8,10 @@ import typer
 
 from tilecast.cli.captions import OutputOption, TitleOption
 from tilecast.cli.compare import GPUS, comparison_of
-from tilecast.cli.options import flag, sweeps
+from tilecast.cli.options import sweeps
 from tilecast.cli.respond import print_warnings
 from tilecast.cli.terminal import note, say
-from tilecast.errors import InputError
+from tilecast.errors import InputError, flag
 from tilecast.model import llm
 from tilecast.tables.inputs import INPUTS
 from tilecast.tables.kinds import defaults_of

@@ -28,7 +28,6 @@ COLUMNS = (
     *("time_us", "tokens_per_s", "bound", "fits", "experts_touched", "low_us", "evidence"),
     *("hbm_read_bytes", "ideal_us", "impl"),
 )
-LEAST_SHARE = 0.01  # operations with less of the time than this are listed together
 
 
 @sweeps(DECODE.defaults)
@@ -59,7 +58,7 @@ def print_operations(step: Step) -> None:
             share.bound or "",
             bar(share.time_us / step.time_us, 30),
         ]
-        for share in explain.shares(step, _worth_listing([step]))
+        for share in explain.shares(step, explain.worth_listing([step]))
     ]
     print_table(["operation", "calls", "time", "share", "bound", ""], rows, working.INDENT)
 
@@ -100,7 +99,7 @@ def _explain(ask: Ask) -> None:
 
 def _side_by_side(asks: dict[str, Ask]) -> None:
     steps: dict[str, Step] = {label: ask() for label, ask in asks.items()}
-    names = _worth_listing(steps.values())
+    names = explain.worth_listing(steps.values())
     rows = {name: [name] for name in (*names, explain.THE_REST)}
     for step in steps.values():
         times = {share.name: share.time_us for share in explain.shares(step, names)}
@@ -127,9 +126,3 @@ def _print_doubts(steps: Iterable[Step]) -> None:
         say()
     for name, operations in gpus.items():
         say(f"No timing on {name} checks {listed(list(operations), 'or')}.", style="dim")
-
-
-def _worth_listing(steps: Iterable[Step]) -> list[str]:
-    """The operations that matter in any of the steps, the largest first."""
-    shares = [(share.time_us / step.time_us, share.name) for step in steps for share in explain.shares(step)]
-    return list(dict.fromkeys(name for part, name in sorted(shares, reverse=True) if part >= LEAST_SHARE))

@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from tilecast.cli.options import flag
 from tilecast.cli.terminal import Styled, printable, say
-from tilecast.errors import InputError
+from tilecast.errors import flag, respelled
 from tilecast.hw_profiles import Evidence
 from tilecast.model.estimate import Estimate
 from tilecast.model.explain import EVIDENCE
@@ -77,4 +76,4 @@ def memory_fact(memory: Memory) -> str:
 
 def fixes(memory: Memory, most: int | None = None) -> str:
     """Each change that would make it fit, cheapest first, with arguments as flags."""
-    return InputError("; or ".join(memory.fixes[:most])).spelled(flag)
+    return respelled("; or ".join(memory.fixes[:most]), flag)

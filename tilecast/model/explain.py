@@ -1,14 +1,14 @@
 """Why an estimate is what it is, and what it rests on, in words."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from operator import itemgetter
 from typing import NamedTuple
 
+from tilecast.grouping import grouped
 from tilecast.hw_profiles import Evidence, Gpu
 from tilecast.model.dtypes import peak_flops
 from tilecast.model.estimate import Estimate
-from tilecast.model.llm import Generation, Operation, Step
+from tilecast.model.llm import Generation, Step
 from tilecast.model.resources import RESOURCES, Bound
 from tilecast.model.workloads import Experts
 from tilecast.readable import counted, metric, percent, size
@@ -19,6 +19,7 @@ EVIDENCE: dict[Evidence, str] = {
     "extrapolated": "no timing on this GPU checks it",
 }
 THE_REST = "the rest"
+LEAST_SHARE = 0.01  # operations with less of the time than this are counted in THE_REST
 NOTABLE = 0.2  # of the time
 STARVED = 0.6  # a launch that has work for less than this share of the SMs is worth remarking on
 
@@ -67,9 +68,7 @@ def step_cause(step: Step) -> str:
 
 def shares(step: Step, names: Collection[str] | None = None) -> list[Share]:
     """The step's time by operation, the largest first. Those not in `names` come last, together."""
-    named: defaultdict[str, list[Operation]] = defaultdict(list)
-    for op in step.operations:
-        named[op.name if names is None or op.name in names else THE_REST].append(op)
+    named = grouped(step.operations, lambda op: op.name if names is None or op.name in names else THE_REST)
     merged = [
         Share(
             name,
@@ -80,6 +79,12 @@ def shares(step: Step, names: Collection[str] | None = None) -> list[Share]:
         for name, ops in named.items()
     ]
     return sorted(merged, key=lambda share: (share.name == THE_REST, -share.time_us))
+
+
+def worth_listing(steps: Iterable[Step]) -> list[str]:
+    """The operations that matter in any of the steps, the largest first."""
+    parts = [(share.time_us / step.time_us, share.name) for step in steps for share in shares(step)]
+    return list(dict.fromkeys(name for part, name in sorted(parts, reverse=True) if part >= LEAST_SHARE))
 
 
 def experts_touched(step: Step) -> float | None:

@@ -10,10 +10,10 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from tilecast.errors import InputError
+from tilecast.grouping import grouped
 from tilecast.plots import style
-from tilecast.plots.results import grouped
 from tilecast.plots.style import MUTED, SMALL_SIZE
-from tilecast.readable import counted
+from tilecast.readable import TIME_UNITS, counted
 
 BAND = 0.1
 MAX_LABELS = 14  # the smallest series past these are drawn as one
@@ -39,7 +39,7 @@ def predicted_against_measured(
     if not (count and np.isfinite(times).all() and times.min() > 0):
         raise InputError("there must be a row with a measured time to draw, and every time must be above 0")
     errors = np.abs(times[1] / times[0] - 1)
-    unit, scale = style.unit_for([math.sqrt(times.min() * times.max()) / 10], style.TIME_UNITS)
+    unit, scale = style.unit_for([math.sqrt(times.min() * times.max()) / 10], TIME_UNITS)
     times /= scale
 
     by_label = _pooled(grouped(range(count), labels.__getitem__))

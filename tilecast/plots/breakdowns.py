@@ -8,14 +8,13 @@ from typing import TypeVar
 from matplotlib.figure import Figure
 
 from tilecast.model.estimate import Estimate
-from tilecast.model.explain import THE_REST
+from tilecast.model.explain import THE_REST, worth_listing
 from tilecast.model.llm import Memory, Step
 from tilecast.plots import style
 from tilecast.plots.bar_chart import Bar, bar_chart
 from tilecast.plots.results import GROUPS, LEVELS, level_bytes, totals
-from tilecast.readable import duration, percent, size
+from tilecast.readable import SIZE_UNITS, TIME_UNITS, duration, percent, size
 
-LEAST_SHARE = 0.01  # operations with less of the time than this are drawn together
 UNLIKE = 5  # steps whose times differ by a greater ratio are drawn as shares
 GROUP_SHADES = {name: style.colour(i) for i, name in enumerate(GROUPS.values())} | {THE_REST: style.GREY}
 MEMORY_SHADES = {
@@ -35,17 +34,12 @@ def time_by_operation(
 ) -> Figure:
     """A bar for each operation, the longest first. Several steps, by name, get a panel each."""
     named = _by_name(steps)
-    shares = [
-        (part.time_us / step.time_us, part.name)
-        for step in named.values()
-        for part in totals(step.operations, attrgetter("name"))
-    ]
-    rows = list(dict.fromkeys(name for share, name in sorted(shares, reverse=True) if share >= LEAST_SHARE))
+    rows = worth_listing(named.values())
     parts = {
         name: totals(step.operations, lambda op: op.name if op.name in rows else THE_REST)
         for name, step in named.items()
     }
-    unit, scale = style.unit_for((part.time_us for own in parts.values() for part in own), style.TIME_UNITS)
+    unit, scale = style.unit_for((part.time_us for own in parts.values() for part in own), TIME_UNITS)
     wholes = [step.time_us for step in named.values()]
     in_shares = any(whole > UNLIKE * min(wholes) for whole in wholes)
     panels = {
@@ -71,7 +65,7 @@ def time_by_kind(
     steps: Mapping[str, Step], *, title: str = "Time by kind of work", subtitle: str = "", width: float = 7.6
 ) -> Figure:
     """One stacked bar for each step."""
-    unit, scale = style.unit_for((step.time_us for step in steps.values()), style.TIME_UNITS)
+    unit, scale = style.unit_for((step.time_us for step in steps.values()), TIME_UNITS)
     bars = []
     for name, step in steps.items():
         times = {part.name: part.time_us / scale for part in totals(step.operations, attrgetter("group"))}
@@ -91,7 +85,7 @@ def traffic_by_level(
     """Bytes through HBM, L2 and shared memory, and the share of the time for which each is busy."""
     named: Mapping[str, Estimate | Step] = _by_name(results)
     moved = {name: level_bytes(result.traffic) for name, result in named.items()}
-    unit, scale = style.unit_for((n for own in moved.values() for n in own.values()), style.SIZE_UNITS)
+    unit, scale = style.unit_for((n for own in moved.values() for n in own.values()), SIZE_UNITS)
     bars = []
     for level, (name, result) in product(LEVELS, named.items()):
         busy = getattr(result.busy_us, level.lower()) / result.time_us

@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.patches import Patch, Rectangle
 
+from tilecast.grouping import grouped
 from tilecast.plots import style
 from tilecast.plots.readings import TOO_BIG, Input, Reading, answered, is_wide, written
-from tilecast.plots.results import grouped
 from tilecast.plots.style import INK, SMALL_SIZE
 
 MAX_ROW_TICKS = 16

@@ -1,8 +1,9 @@
 """What the figures read from predictions: a GPU, bytes by level, operations added up, the question."""
 
-from collections.abc import Callable, Hashable, Iterable
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
+from tilecast.grouping import grouped
 from tilecast.hw_profiles import Gpu
 from tilecast.model.estimate import Estimate
 from tilecast.model.llm import Comparison, Operation, Step
@@ -18,9 +19,6 @@ GROUPS = {
     "communication": "communication",
     "engine": "engine",
 }
-
-Item = TypeVar("Item")
-Key = TypeVar("Key", bound=Hashable)
 
 
 class Total(NamedTuple):
@@ -45,14 +43,6 @@ def totals(operations: Iterable[Operation], name: Callable[[Operation], str]) ->
         )
         for shared, ops in grouped(operations, name).items()
     ]
-
-
-def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    """In the order in which each key first appears."""
-    groups: dict[Key, list[Item]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
 
 
 def gpu_of(result: Estimate | Step) -> Gpu:

@@ -33,8 +33,6 @@ POINTS_AN_INCH = 72
 MARGIN = 0.12  # inches
 TITLE_SIZE, TEXT_SIZE, SMALL_SIZE = 13.0, 9.5, 8.5
 MAX_PANELS, MAX_COLUMNS, MAX_TICKS = 18, 3, 7
-TIME_UNITS = {"µs": 1, "ms": 1e3, "s": 1e6}
-SIZE_UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
 
 Item = TypeVar("Item")
 

@@ -10,11 +10,11 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from tilecast.errors import InputError
+from tilecast.grouping import grouped
 from tilecast.plots import style
 from tilecast.plots.bar_chart import Bar, bar_chart
 from tilecast.plots.labels import Labeller
 from tilecast.plots.readings import TOO_BIG, Input, Reading, answered, is_wide, written
-from tilecast.plots.results import grouped
 from tilecast.plots.style import INK, MUTED
 from tilecast.readable import digits
 

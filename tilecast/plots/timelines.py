@@ -10,7 +10,7 @@ from matplotlib.patches import Patch
 
 from tilecast.model.estimate import Estimate
 from tilecast.plots import style
-from tilecast.readable import counted, percent
+from tilecast.readable import TIME_UNITS, counted, percent
 
 if TYPE_CHECKING:
     from tilecast.model.simulation import Timeline
@@ -37,7 +37,7 @@ def timeline(estimate: Estimate, *, title: str = "SMs against time", subtitle: s
         f"SMs are idle for {percent(idle)} of the time."
     )
     figure, [axes] = style.frame(title, f"{subtitle}\n{facts}", size=(7.6, 4.8))
-    unit, scale = style.unit_for([end_us := blocks.end_us.max()], style.TIME_UNITS)
+    unit, scale = style.unit_for([end_us := blocks.end_us.max()], TIME_UNITS)
     colours = (255 * np.array([to_rgb(shade) for shade in SHADES])).astype(np.uint8)
     rows = colours[picture[:: math.ceil(len(picture) / MAX_ROWS)]]
     axes.imshow(rows, extent=(0, end_us / scale, gpu.sms, 0), aspect="auto", interpolation="antialiased")

@@ -5,13 +5,13 @@ import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
-from tilecast.errors import InputError
+from tilecast.errors import InputError, respelled
 from tilecast.hw_profiles import Gpu
 from tilecast.tables import dialect
 from tilecast.tables.cells import columns_of, kind_of, value_of
@@ -37,6 +37,9 @@ class Row:
     def predict(self, gpu: Gpu) -> Any:
         """The model's own typed result for this row on `gpu`."""
         return self.kind.call(gpu=gpu, **self.arguments)
+
+    def with_arguments(self, **arguments: Any) -> "Row":
+        return replace(self, arguments={**self.arguments, **arguments})
 
 
 class Table:
@@ -71,7 +74,7 @@ class Table:
         titles = {column.name: column.title for column in self.columns}
         column = next((f", column {titles[name]}" for name in error.inputs if name in titles), "")
         cause = re.sub(r"^`\w+`: ", "", str(error)) if column else str(error)
-        return InputError(f"line {line}{column}: {InputError(cause).spelled(str)}")
+        return InputError(f"line {line}{column}: {respelled(cause, str)}")
 
     def misspellings(self) -> Iterator[str]:
         """A warning for each unknown column that is nearly an input which the table lacks."""

@@ -1,21 +1,19 @@
 """Score held-out predictions: errors beside two roofline baselines, and the ranges that users see."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import least_squares
 
+from tilecast.grouping import grouped
 from tilecast.hw_profiles import Accuracy
 from tilecast.model.dtypes import peak_flops
 from tilecast.model.estimate import Estimate
 from tilecast.model.llm.step import Step
 from tilecast.model.workloads import Elementwise
 from tilecast.validate.fit import NOISE, Case, Timed, folds_of
-
-Key = TypeVar("Key", bound=Hashable)
 
 LEAST_FOR_A_RANGE = 10  # timings; fewer are no evidence
 CARD_TO_CARD = 0.015  # how far a second card moves a time, so no range is narrower
@@ -46,7 +44,7 @@ class Score:
 
 
 def scores(scored: Iterable[Scored]) -> list[Score]:
-    lines = _grouped(scored, lambda row: (row.case.evidence, row.case.gpu, row.case.label))
+    lines = grouped(scored, lambda row: (row.case.evidence, row.case.gpu, row.case.label))
     table = []
     for (evidence, gpu, label), rows in sorted(lines.items()):
         errors = np.array([row.error_pct for row in rows])
@@ -71,7 +69,7 @@ def coverage(scored: Sequence[Scored]) -> tuple[float, float]:
 def ranges(scored: Iterable[Scored]) -> dict[tuple[str, str, str], Accuracy]:
     """By family, GPU and kind of workload: where 80% of timings fell around held-out predictions."""
     accuracies = {}
-    for key, rows in _grouped(scored, _topic).items():
+    for key, rows in grouped(scored, _topic).items():
         own = [row for row in rows if row.case.evidence == "measured"]
         rows = own or [row for row in rows if row.case.fitted] or rows
         if key and len(rows) >= LEAST_FOR_A_RANGE:
@@ -109,10 +107,3 @@ def _roofline_errors(rows: Sequence[Scored]) -> tuple[float | None, float | None
     )
     rated, fitted = (100 * float(np.abs(ratios(*x) - 1).mean()) for x in ((1, 1, 0), best.x))
     return rated, fitted
-
-
-def _grouped(scored: Iterable[Scored], key: Callable[[Scored], Key]) -> dict[Key, list[Scored]]:
-    groups = defaultdict(list)
-    for row in scored:
-        groups[key(row)].append(row)
-    return groups

@@ -1,6 +1,6 @@
 """Timings in the measurement format, as cases to fit and to score."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,6 +43,15 @@ def recorded_cases() -> list[Case]:
 def cases_of(rows: Iterable[Row]) -> list[Case]:
     """The rows that hold a measured time."""
     return [_case(row, row.gpu) for row in rows if row.gpu and "time_us" in row.measured]
+
+
+def folder_cases(folder: Path, **readers: Callable[[Row, Gpu], Iterable[Case]]) -> Iterator[Case]:
+    """Each reader's cases, from the timed rows of the table of its name, if the folder has one."""
+    for name, reader in readers.items():
+        if (path := folder / f"{name}.csv").is_file():
+            for row in read_rows(path):
+                if row.gpu and "time_us" in row.measured:
+                    yield from reader(row, row.gpu)
 
 
 def _case(row: Row, gpu: Gpu) -> Case:

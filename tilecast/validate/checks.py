@@ -1,10 +1,10 @@
 """Are our kernels right? Each is held against the float64 reference on awkward shapes."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from tilecast.grouping import grouped
 from tilecast.validate.card import Card
 from tilecast.validate.rope_trial import RopeTrial
 from tilecast.validate.stopwatch import Draw, Tensor
@@ -79,10 +79,7 @@ def check(card: Card, trial: Trial, exactly: bool) -> Check:
 
 
 def verdicts(checks: Iterable[Check]) -> Iterator[Verdict]:
-    by_kernel = defaultdict(list)
-    for one in checks:
-        by_kernel[one.trial.impl].append(one)
-    for impl, its in by_kernel.items():
+    for impl, its in grouped(checks, lambda one: one.trial.impl).items():
         pairs = [(one.error, one.library_error) for one in its if one.library_error is not None]
         finite = [pair for pair in pairs if all(map(math.isfinite, pair))]
         error, library_error = max(finite) if finite else (None, None)

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from tilecast.hw_profiles import Gpu
 from tilecast.model.launch import ceil_div
-from tilecast.tables.read import Row, read_rows
+from tilecast.tables.read import Row
+from tilecast.validate.cases import folder_cases
 from tilecast.validate.fit import Case
 
 # aiconfigurator's vLLM collector planned a decode's splits for its stand-in model's heads.
@@ -28,11 +28,7 @@ QUIRKS = {
 
 def attention_cases(folder: Path) -> Iterator[Case]:
     """Every usable row of the folder's attention.csv and mla.csv."""
-    for name, reader in (("attention", _attention), ("mla", _mla)):
-        if (path := folder / f"{name}.csv").is_file():
-            for row in read_rows(path):
-                if row.gpu and "time_us" in row.measured:
-                    yield from reader(row, row.gpu)
+    return folder_cases(folder, attention=_attention, mla=_mla)
 
 
 def _attention(row: Row, gpu: Gpu) -> Iterator[Case]:
@@ -41,9 +37,9 @@ def _attention(row: Row, gpu: Gpu) -> Iterator[Case]:
     label = f"attention {arguments['phase']} {arguments['dtype']}, {prefix}"
     if source == "aic-vllm" and gpu.architecture == "hopper" and arguments["phase"] == "decode":
         yield _case(row, gpu, f"{label} (as `predict` reads it)", fitted=False)
-        row = _with(row, splits=_with(row, **STAND_IN_HEADS).predict(gpu).main.launch.splits)
+        row = row.with_arguments(splits=row.with_arguments(**STAND_IN_HEADS).predict(gpu).main.launch.splits)
     if source == "servingsim":  # it never flushes L2, and its short decodes beat HBM's peak
-        row = _with(row, cache="warm")
+        row = row.with_arguments(cache="warm")
     if source.startswith("tracelens"):
         label += " (too few to check the constants that they set)"
     case = _case(row, gpu, label + (f" ({quirk})" if quirk else ""), fitted=not quirk)
@@ -57,12 +53,8 @@ def _mla(row: Row, gpu: Gpu) -> Iterator[Case]:
         other_kernel = arguments["q_heads"] == 1
         if other_kernel or (keys < HOST_HIDDEN_KEYS and arguments["kv_len"] < HOST_HIDDEN_KEYS // 32):
             return
-        row = _with(row, splits=OLD_TRITON_MLA_SPLITS)
+        row = row.with_arguments(splits=OLD_TRITON_MLA_SPLITS)
     yield _case(row, gpu, f"MLA decode, {row.cells['source']}")
-
-
-def _with(row: Row, **arguments: Any) -> Row:
-    return replace(row, arguments={**row.arguments, **arguments})
 
 
 def _case(row: Row, gpu: Gpu, label: str, fitted: bool = True) -> Case:

@@ -7,7 +7,8 @@ from pathlib import Path
 from tilecast.hw_profiles import Gpu
 from tilecast.model.dtypes import ELEMENT_BYTES
 from tilecast.model.estimate import Estimate
-from tilecast.tables.read import Row, read_rows
+from tilecast.tables.read import Row
+from tilecast.validate.cases import folder_cases
 from tilecast.validate.fit import Case
 
 SHORT_US = 30  # below this, a source's way of timing weighs as much as the kernel
@@ -26,11 +27,7 @@ GEMM_QUIRKS = {
 
 def product_cases(folder: Path) -> Iterator[Case]:
     """Every usable row of the folder's gemm.csv, moe.csv and collectives.csv."""
-    for name, reader in (("gemm", _gemm), ("moe", _experts), ("collectives", _collective)):
-        if (path := folder / f"{name}.csv").is_file():
-            for row in read_rows(path):
-                if row.gpu and "time_us" in row.measured:
-                    yield from reader(row, row.gpu)
+    return folder_cases(folder, gemm=_gemm, moe=_experts, collectives=_collective)
 
 
 def _gemm(row: Row, gpu: Gpu) -> Iterator[Case]:
@@ -43,7 +40,7 @@ def _gemm(row: Row, gpu: Gpu) -> Iterator[Case]:
         if dtype == "fp8":
             quirk = "with the activations' quantisation"
         if time_us < SHORT_US and AIC_WEIGHT_COPIES * n * k * ELEMENT_BYTES[dtype] < gpu.l2_capacity:
-            row = replace(row, arguments={**row.arguments, "cache": "warm"})
+            row = row.with_arguments(cache="warm")
     label = f"GEMM {dtype}, {source}" + (f" ({quirk})" if quirk else "")
     case = _case(row, gpu, label, fold=f"{n} x {k}", fitted=not quirk)
     yield replace(case, weight=IN_MODEL_WEIGHT) if source.startswith("tracelens") else _by_length(case)

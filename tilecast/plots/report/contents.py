@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from tilecast.errors import InputError
+from tilecast.errors import flag, respelled
 from tilecast.hw_profiles import Gpu
 from tilecast.model import explain
 from tilecast.model.llm import Choice, Comparison, Generation
@@ -135,7 +135,7 @@ def _fits(comparison: Comparison) -> Section:
         held = size(memory.weight_bytes), size(memory.kv_bytes)
         rows.append([_name(choice), *held, f"{memory.max_batch:,}", f"{fewest:,}" if fewest else "more"])
         if memory.fixes:
-            fixes = InputError("; or ".join(memory.fixes)).spelled(lambda name: "--" + name.replace("_", "-"))
+            fixes = respelled("; or ".join(memory.fixes), flag)
             items.append(Item(_name(choice), f"It does not fit. What would: {fixes}."))
     return Section(
         "fits",

@@ -6,12 +6,12 @@ from typing import NamedTuple
 from matplotlib.axes import Axes
 from matplotlib.patches import Polygon
 
+from tilecast.grouping import grouped
 from tilecast.hw_profiles import Gpu
 from tilecast.model.calls import gemm
 from tilecast.model.dtypes import peak_flops
 from tilecast.model.occupancy import CannotLaunchError
 from tilecast.plots.labels import Labeller, Spot
-from tilecast.plots.results import grouped
 from tilecast.plots.rooflines.trails import TERA
 from tilecast.plots.style import INK, MUTED
 from tilecast.readable import digits

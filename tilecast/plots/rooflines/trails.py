@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
+from tilecast.grouping import grouped
 from tilecast.model.estimate import Estimate
 from tilecast.model.llm import Operation, Step
 from tilecast.plots.labels import Spot
-from tilecast.plots.results import GROUPS, Total, grouped, level_bytes, totals
+from tilecast.plots.results import GROUPS, Total, level_bytes, totals
 from tilecast.readable import percent
 
 TERA = 1e12
