@@ -18,9 +18,9 @@ from statistics import geometric_mean
 
 from tilecast.hw_profiles import Gpu
 from tilecast.model.schedules.own.pick import CROSSOVER_ROWS, crossovers, dataflow
-from tilecast.validate.card import Card, NoGpuError
-from tilecast.validate.shapes import LAYERS
-from tilecast.validate.trials import Trial, decode, gemm, prefill
+from tilecast.validate.measure.card import Card, NoGpuError
+from tilecast.validate.measure.shapes import LAYERS
+from tilecast.validate.measure.trials import Trial, decode, gemm, prefill
 
 TOKENS_A_BATCH = 16384
 KEYS = (512, 2048, 8192, 65536)

@@ -16,8 +16,8 @@ import triton.language as tl
 from tilecast import load_model
 from tilecast.tables.read import read_rows
 from tilecast.tables.write import write_csv
-from tilecast.validate.card import Card
-from tilecast.validate.library import cublas, fa2
+from tilecast.validate.measure.card import Card
+from tilecast.validate.measure.library import cublas, fa2
 
 HEADS_A_BLOCK, COLUMNS_A_BLOCK = 16, 1024
 WEIGHT_DEVIATION = 0.02

@@ -4,21 +4,9 @@ from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu, gpu_names, load_gpu
 from tilecast.model.calls import attention, collective, experts, gemm, mla, occupancy
 from tilecast.model.estimate import Estimate
-from tilecast.model.llm import (
-    Comparison,
-    Generation,
-    Memory,
-    Model,
-    Step,
-    compare,
-    decode,
-    generate,
-    load_model,
-    memory,
-    model_names,
-    prefill,
-)
-from tilecast.model.occupancy import CannotLaunchError, Occupancy
+from tilecast.model.llm import Memory, Model, Step, decode, load_model, memory, model_names, prefill
+from tilecast.model.timing.occupancy import CannotLaunchError, Occupancy
+from tilecast.serving import Comparison, Generation, compare, generate
 
 __version__ = "0.1.0"
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection
 
 MAX_SIZE = 2**40
+MAX_TOKENS = 2**36  # in a batch
 
 _INPUT_NAME = re.compile(r"`([a-z][a-z0-9_]*)`")
 
@@ -52,6 +53,11 @@ def require_sizes(least: int = 1, /, **sizes: int) -> None:
             raise InputError(f"`{name}` must be at least {least}, not {size}")
         if size > MAX_SIZE:
             raise InputError(f"`{name}` must be at most {MAX_SIZE:,}")
+
+
+def require_tokens(tokens: int, what: str) -> None:
+    if tokens > MAX_TOKENS:
+        raise InputError(f"{what} must be at most {MAX_TOKENS:,} tokens, not {tokens:,}")
 
 
 def require_choice(name: str, value: str, known: Collection[str]) -> None:

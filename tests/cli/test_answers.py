@@ -115,7 +115,7 @@ def test_names_stay_text(tilecast):
 @pytest.mark.parametrize("terminal", [True, False])
 def test_a_long_sweep_shows_progress_only_on_a_terminals_standard_error(tilecast, monkeypatch, terminal):
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr("tilecast.cli.terminal.QUIET_SECONDS", -1)
+    monkeypatch.setattr("tilecast.cli.render.terminal.QUIET_SECONDS", -1)
     monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
     ran = tilecast("gemm --m 1..5 --n 64 --k 64 --format csv")
     assert ("predicting" in ran.err) == terminal

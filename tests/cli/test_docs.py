@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tilecast.model import llm
+from tilecast import serving
 from tilecast.tables import kinds, records
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
@@ -34,7 +34,7 @@ def test_the_cookbook_has_a_command_for_each_of_its_questions():
 
 def test_every_flag_and_result_is_in_the_manual():
     calls = (kinds.ATTENTION, kinds.GEMM, kinds.OCCUPANCY, kinds.MEMORY)
-    inputs = {name for kind in calls for name in kind.defaults} | set(kinds.defaults_of(llm.compare))
+    inputs = {name for kind in calls for name in kind.defaults} | set(kinds.defaults_of(serving.compare))
     flags = {"--" + name.replace("_", "-") for name in inputs - {"model"}}
     assert flags <= set(re.findall(r"--[\w-]+", PAGES["commands"]))
     results = {key for kind in (*kinds.KINDS, kinds.MEMORY, kinds.SIMULATED) for key in kind.results}

@@ -19,8 +19,8 @@ from tilecast.kernels import (
     tiled,
 )
 from tilecast.kernels.variants import variants
-from tilecast.model.occupancy import occupancy_of
 from tilecast.model.schedules.own.tiles import LINEAR_TILES, CombineTiles, choices
+from tilecast.model.timing.occupancy import occupancy_of
 
 A100, H100 = (8, 0), (9, 0)
 MMA = flash_mma.build(choices("mma", 128)[0])

@@ -3,11 +3,11 @@ from types import SimpleNamespace
 import pytest
 
 from tilecast.hw_profiles import load_gpu
-from tilecast.validate import card as card_module
-from tilecast.validate.microbenchmarks import Probed
-from tilecast.validate.nsight import Counters
-from tilecast.validate.stopwatch import Timing
-from tilecast.validate.trace import Launched
+from tilecast.validate.measure import card as card_module
+from tilecast.validate.measure.microbenchmarks import Probed
+from tilecast.validate.measure.nsight import Counters
+from tilecast.validate.measure.stopwatch import Timing
+from tilecast.validate.measure.trace import Launched
 
 
 class ModelCard(card_module.Card):
@@ -70,9 +70,9 @@ def card(monkeypatch, tmp_path):
     """Stands in for this machine's GPU, in an empty working folder."""
     stand_in = ModelCard()
     monkeypatch.setattr(card_module, "Card", lambda: stand_in)
-    monkeypatch.setattr("tilecast.validate.run.LIBRARY_SHAPES", 1)
-    monkeypatch.setattr("tilecast.validate.run.OWN_SHAPES", 1)
-    monkeypatch.setattr("tilecast.cli.calibrate.LIBRARY_SHAPES", 2)
+    monkeypatch.setattr("tilecast.validate.measure.run.LIBRARY_SHAPES", 1)
+    monkeypatch.setattr("tilecast.validate.measure.run.OWN_SHAPES", 1)
+    monkeypatch.setattr("tilecast.cli.commands.calibrate.LIBRARY_SHAPES", 2)
     monkeypatch.chdir(tmp_path)
     return stand_in
 

@@ -3,9 +3,9 @@ from functools import partial
 import pytest
 
 from tilecast import attention, load_gpu
-from tilecast.validate.accuracy import Scored, ranges, scores
-from tilecast.validate.cases import recorded_cases
-from tilecast.validate.fit import Case, Constant, fit, with_values
+from tilecast.validate.datasets.cases import recorded_cases
+from tilecast.validate.fit.solver import Case, Constant, fit, with_values
+from tilecast.validate.scores.accuracy import Scored, ranges, scores
 
 H100 = {"h100-sxm": load_gpu("h100")}
 HBM = Constant(("h100-sxm",), "", "hbm_efficiency")

@@ -4,15 +4,15 @@ import pytest
 
 from tilecast.hw_profiles import load_gpu
 from tilecast.kernels import compiler, probes
-from tilecast.validate import nsight
-from tilecast.validate.card import Card
-from tilecast.validate.checks import awkward_trials, check
-from tilecast.validate.findings import Finding, Ratio
-from tilecast.validate.ranking import losses_pct
-from tilecast.validate.shapes import library_trials, own_trials
-from tilecast.validate.stopwatch import Timing, launch_count
-from tilecast.validate.trace import MARKER, Launched, read_trace
-from tilecast.validate.trials import gemm
+from tilecast.validate.claims.findings import Finding, Ratio
+from tilecast.validate.measure import nsight
+from tilecast.validate.measure.card import Card
+from tilecast.validate.measure.checks import awkward_trials, check
+from tilecast.validate.measure.shapes import library_trials, own_trials
+from tilecast.validate.measure.stopwatch import Timing, launch_count
+from tilecast.validate.measure.trace import MARKER, Launched, read_trace
+from tilecast.validate.measure.trials import gemm
+from tilecast.validate.scores.ranking import losses_pct
 
 
 def test_a_timing_is_the_median_replay_over_the_launches():

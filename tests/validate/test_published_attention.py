@@ -3,8 +3,8 @@ from statistics import mean
 import pytest
 
 from tilecast import InputError, load_gpu
-from tilecast.validate.published import published_cases
-from tilecast.validate.published_attention import attention_cases
+from tilecast.validate.datasets.published import published_cases
+from tilecast.validate.datasets.published_attention import attention_cases
 
 HEADER = "gpu,impl,phase,batch,q_heads,kv_heads,head_dim,q_len,kv_len,dtype,engine,cache,time_us,source\n"
 

@@ -3,7 +3,7 @@ from statistics import mean
 import pytest
 
 from tilecast import load_gpu
-from tilecast.validate.published_products import product_cases
+from tilecast.validate.datasets.published_products import product_cases
 
 GEMM_TABLE = """gpu,impl,m,n,k,dtype,cache,time_us,source
 a100,cublas,1,512,512,bf16,cold,6,aic-sglang

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from tilecast.cli.app import run
-from tilecast.validate.cases import RECORDED
-from tilecast.validate.findings import claim_trials
+from tilecast.validate.claims.findings import claim_trials
+from tilecast.validate.datasets.cases import RECORDED
 
 
 def rows_of(path):

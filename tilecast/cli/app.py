@@ -12,10 +12,10 @@ import typer
 from typer.core import TyperGroup
 
 from tilecast import __version__
-from tilecast.cli.terminal import note
+from tilecast.cli.render.terminal import note
 from tilecast.errors import InputError, flag, unknown
 
-# Each command's module in this package, which has a function of the same name, and its section of the help.
+# Each command's module in commands/, which has a function of the same name, and its section of the help.
 # Only the command that runs is imported and built.
 COMMANDS = {
     "attention": ("calls", "One kernel"),
@@ -62,7 +62,7 @@ class Commands(TyperGroup):
         module, section = COMMANDS[cmd_name]
         single = typer.Typer(add_completion=False)
         single.command(cmd_name, rich_help_panel=section)(
-            getattr(import_module(f"tilecast.cli.{module}"), cmd_name)
+            getattr(import_module(f"tilecast.cli.commands.{module}"), cmd_name)
         )
         return typer.main.get_command(single)
 

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tilecast.cli.terminal import note
+from tilecast.cli.render.terminal import note
 from tilecast.errors import InputError, flag, require_choice, require_sizes
 from tilecast.hw_profiles import gpu_names
 from tilecast.hw_profiles.figures import DIMENSIONS

@@ -9,9 +9,9 @@ from tilecast.hw_profiles import GpuLike, load_gpu
 from tilecast.model.dtypes import parse_dtype
 from tilecast.model.estimate import Estimate
 from tilecast.model.launch import ceil_div
-from tilecast.model.occupancy import Occupancy, occupancy_of
 from tilecast.model.predict import predict
 from tilecast.model.schedules.choice import KernelChoice
+from tilecast.model.timing.occupancy import Occupancy, occupancy_of
 from tilecast.model.workloads import Attention, Collective, Experts, Gemm, Sequences
 
 

@@ -7,7 +7,8 @@ from typing import Protocol
 
 from tilecast.hw_profiles import Evidence, Gpu
 from tilecast.model.resources import Bound, Busy, Traffic
-from tilecast.model.timing import TimedLaunch
+from tilecast.model.result import Result
+from tilecast.model.timing.core import TimedLaunch
 
 WEAKEST_FIRST: tuple[Evidence, ...] = ("extrapolated", "published", "measured")
 
@@ -24,7 +25,7 @@ class Workload(Protocol):
 
 
 @dataclass(frozen=True)
-class Estimate:
+class Estimate(Result):
     """What one call costs on one GPU, and why."""
 
     workload: Workload

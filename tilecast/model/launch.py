@@ -41,7 +41,7 @@ class Sharing(NamedTuple):
     cycle: float = 1
     rounds: float = 1
     swizzled: bool = False  # blocks are renumbered so that neighbours share a partition of L2
-    in_step: bool = False  # the blocks of a run start at the same end of their piece, and keep the same pace
+    lockstep: bool = False  # the blocks of a run start at the same end of their piece, and keep the same pace
 
 
 class Operand(NamedTuple):
@@ -67,7 +67,7 @@ class Launch(NamedTuple):
     blocks: tuple[Blocks, ...]
     operands: tuple[Operand, ...]
     step: Work = Work()  # one step of a block's main loop
-    edge: Work = Work()  # a block's prologue and epilogue together
+    prologue_epilogue: Work = Work()  # a block's prologue and epilogue together
     dtype: str = "bf16"  # of the matrix products
     splits: int = 1
     stages: int = 2  # buffers for a step's loads; with 1, loading and work take turns

@@ -6,11 +6,11 @@ from tilecast.hw_profiles import Accuracy, Gpu
 from tilecast.model.dtypes import peak_flops
 from tilecast.model.estimate import Estimate, Workload, main_launch
 from tilecast.model.launch import Plan
-from tilecast.model.occupancy import CannotLaunchError
-from tilecast.model.power import outlasts_burst, throttle_us
 from tilecast.model.schedules import schedule
 from tilecast.model.schedules.choice import KernelChoice
-from tilecast.model.timing import TimedLaunch, time_launch
+from tilecast.model.timing.core import TimedLaunch, time_launch
+from tilecast.model.timing.occupancy import CannotLaunchError
+from tilecast.model.timing.power import outlasts_burst, throttle_us
 from tilecast.model.workloads import Collective
 
 # A judgement, since nothing checks it: wider than the range of any family that was checked.

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from matplotlib.figure import Figure
 
+from tilecast.explain.verdicts import THE_REST, worth_listing
 from tilecast.model.estimate import Estimate
-from tilecast.model.explain import THE_REST, worth_listing
 from tilecast.model.llm import Memory, Step
 from tilecast.plots import style
 from tilecast.plots.bar_chart import Bar, bar_chart

@@ -7,11 +7,11 @@ from typing import Literal
 from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 
-from tilecast.model.llm import Choice, Comparison, Generation
 from tilecast.plots import style
 from tilecast.plots.labels import Labeller
 from tilecast.plots.results import question
 from tilecast.plots.style import INK, MUTED
+from tilecast.serving import Choice, Comparison, Generation
 
 Latency = Literal["tpot_ms", "ttft_ms"]
 LATENCIES: dict[Latency, str] = {"tpot_ms": "time for each token", "ttft_ms": "time to first token"}

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from tilecast.grouping import grouped
 from tilecast.hw_profiles import Gpu
 from tilecast.model.estimate import Estimate
-from tilecast.model.llm import Comparison, Operation, Step
+from tilecast.model.llm import Operation, Step
 from tilecast.model.resources import Traffic
 from tilecast.readable import counted, listed
+from tilecast.serving import Comparison
 
 LEVELS = ("HBM", "L2", "SRAM")
 GROUPS = {

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 from tilecast.errors import InputError, unknown
 from tilecast.hw_profiles import Gpu
 from tilecast.hw_profiles.figures import figures
-from tilecast.model.llm import Comparison
-from tilecast.model.occupancy import CannotLaunchError
+from tilecast.model.timing.occupancy import CannotLaunchError
+from tilecast.serving import Comparison
 from tilecast.tables import records
 from tilecast.tables.kinds import REQUESTS, Kind
 from tilecast.tables.records import Record

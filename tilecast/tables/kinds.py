@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial, wraps
 from typing import Any, Unpack, get_args
 
+from tilecast import serving
 from tilecast.errors import require_choice
+from tilecast.explain.remedies import Ask
 from tilecast.hw_profiles import Gpu, load_gpu
 from tilecast.model import calls, llm
-from tilecast.model.what_if import Ask
 from tilecast.tables import records
 from tilecast.tables.inputs import ANY_GPU, INPUTS
 from tilecast.tables.records import Record
@@ -91,13 +92,13 @@ def _step(
     return call(model, gpu=gpu, batch=batch, context=context, **options)
 
 
-@wraps(llm.generate)
-def _generate(*, gpu: Gpu, price: Mapping[str, float] | None = None, **arguments: Any) -> llm.Generation:
+@wraps(serving.generate)
+def _generate(*, gpu: Gpu, price: Mapping[str, float] | None = None, **arguments: Any) -> serving.Generation:
     """As `generate`, but it picks this GPU's price from a list."""
     prices = price or {}
     if prices and not prices.keys() & {gpu.name, ANY_GPU}:
         prices = {load_gpu(name).name: dollars for name, dollars in prices.items()}
-    return llm.generate(gpu=gpu, price=prices.get(gpu.name, prices.get(ANY_GPU)), **arguments)
+    return serving.generate(gpu=gpu, price=prices.get(gpu.name, prices.get(ANY_GPU)), **arguments)
 
 
 MLA = Kind("MLA", "latent_dim", calls.mla)

@@ -5,13 +5,14 @@ from functools import lru_cache, partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
+from tilecast.explain.gap import gap, step_gap
+from tilecast.explain.remedies import Ask, doublings
+from tilecast.explain.verdicts import cause, experts_touched, longer_phase, step_cause
 from tilecast.hw_profiles import Gpu
 from tilecast.model.estimate import Estimate
-from tilecast.model.explain import cause, experts_touched, longer_phase, step_cause
-from tilecast.model.gap import gap, step_gap
-from tilecast.model.llm import Generation, Memory, Step
-from tilecast.model.occupancy import Occupancy
-from tilecast.model.what_if import Ask, doublings
+from tilecast.model.llm import Memory, Step
+from tilecast.model.timing.occupancy import Occupancy
+from tilecast.serving import Generation
 
 if TYPE_CHECKING:
     from tilecast.model.simulation import SimulatedLaunch

@@ -8,12 +8,12 @@ from tilecast.errors import InputError, require_sizes
 from tilecast.hw_profiles import Gpu, GpuLike, load_gpu
 from tilecast.model.dtypes import ELEMENT_BYTES, has_tensor_cores, parse_dtype
 from tilecast.model.launch import ceil_div
+from tilecast.model.llm.checkpoints.load import ModelLike, load_model
 from tilecast.model.llm.description import Model
-from tilecast.model.llm.load import ModelLike, load_model
 from tilecast.model.routing import parse_routing
 from tilecast.model.schedules.choice import parse_engine
 
-MAX_GPUS = 1024
+MAX_GPUS, NODE_GPUS = 1024, 8
 MEMORY_FRACTION = 0.9
 
 
@@ -117,24 +117,6 @@ class Deployment:
         """Such as "TP 8, EP 8, DP attention"."""
         degrees = [f"{name} {degree}" for name, degree in (("PP", self.pp), ("EP", self.ep)) if degree > 1]
         return ", ".join([f"TP {self.tp}", *degrees, *["DP attention"] * (self.attention_groups > 1)])
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        """What was assumed, in sentences."""
-        notes = []
-        if moe := self.model.moe:
-            held = f"{ceil_div(moe.experts, self.ep)} of the {moe.experts}" if self.ep > 1 else "all"
-            split = f"split {self.expert_tp} ways by tensor parallelism" if self.expert_tp > 1 else "whole"
-            if self.stage_gpus > 1:
-                notes.append(f"Each GPU holds {held} experts, each {split} (EP {self.ep}).")
-            notes.append(f"Routing is {self.routing}, {moe.topk} of {moe.experts} experts a token.")
-        if (copies := self.cache_copies) > 1.01:
-            notes.append(f"The KV cache is replicated: TP {self.tp} holds {copies:.3g} copies of it.")
-        if self.weight_dtype == "fp8" and self.product_dtype("fp8") != "fp8":
-            notes.append(f"{self.gpu.name} has no fp8 tensor cores, so fp8 is weight-only.")
-        if self.stage_gpus > max(self.gpu.link_gpus, 1):
-            notes.append(f"No fast link joins {self.stage_gpus} {self.gpu.name}, so they talk at PCIe speed.")
-        return tuple(notes)
 
     @property
     def cache_copies(self) -> float:

@@ -1,24 +1,21 @@
-"""What the fullest GPU of a deployment holds, whether it fits, and what to change if not."""
+"""What the fullest GPU of a deployment holds, and whether it fits."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tilecast.errors import MAX_SIZE, InputError
+from tilecast.errors import MAX_SIZE
 from tilecast.model.dtypes import ELEMENT_BYTES
 from tilecast.model.launch import ceil_div
 from tilecast.model.llm.deployment import Deployment
 from tilecast.model.llm.layers import Mlp, Moe
+from tilecast.model.result import Result
 
 STEP_TOKENS = 8192  # the most that an engine puts in one step, which sets the peak of activations
-ROOMY_FRACTION = 0.95
-NODE_GPUS = 8
 
 
 @dataclass(frozen=True)
-class Memory:
+class Memory(Result):
     """The fullest GPU's memory, with `batch` sequences of `context` tokens on the replica.
 
     Capacity is the reserve, the weights, the activations, the sequences' fixed state and the cache's space.
@@ -105,30 +102,9 @@ class Memory:
     @cached_property
     def fixes(self) -> tuple[str, ...]:
         """Single changes that would each make it fit, cheapest first. Argument names are in backticks."""
-        if self.fits:
-            return ()
-        fixes = [words for words, changed in _same_gpus(self.deployment) if self._fits_on(changed)]
-        if self.batch > 1 and self.max_batch:
-            fixes.append(f"lower `batch` to {self.max_batch}")
-        if self.max_context:
-            fixes.append(f"keep sequences to {self.max_context} tokens")
-        narrower = [words for words, changed in _narrower_weights(self.deployment) if self._fits_on(changed)]
-        fixes += narrower[:1]
-        if wider := next(filter(self._fits_on, _more_gpus(self.deployment)), None):
-            degrees = [name for name in ("tp", "ep", "pp") if getattr(wider, name) > 1]
-            fixes.append(f"use {wider.gpus} GPUs: " + " ".join(f"`{n}` {getattr(wider, n)}" for n in degrees))
-        return tuple(fixes)
+        from tilecast.explain.fitting import fixes
 
-    @property
-    def notes(self) -> tuple[str, ...]:
-        return self.deployment.notes
-
-    @property
-    def warnings(self) -> tuple[str, ...]:
-        model = self.deployment.model
-        if 0 < model.max_context < self.context:
-            return (f"a context of {self.context:,} is past {model.name}'s limit of {model.max_context:,}",)
-        return ()
+        return tuple(fixes(self))
 
     @property
     def _sequences(self) -> int:
@@ -156,7 +132,7 @@ class Memory:
         draft_bytes = self.draft._sequence_kv_bytes(context) if self.draft else 0
         return round(values * ELEMENT_BYTES[deployment.kv_dtype] * deployment.stage_share) + draft_bytes
 
-    def _fits_on(self, deployment: Deployment) -> bool:
+    def fits_on(self, deployment: Deployment) -> bool:
         """A measured weight size is scaled as our own count is."""
         if measured := self.deployment.weight_bytes:
             scaled = measured * _weight_bytes(deployment) / _weight_bytes(self.deployment)
@@ -186,30 +162,3 @@ def _inner_values(kind: Mlp | Moe, deployment: Deployment) -> float:
     if isinstance(kind, Mlp):
         return (2 + kind.gated) * kind.width / deployment.tp
     return kind.topk * (3 * kind.width / deployment.expert_tp + deployment.model.hidden) / deployment.ep
-
-
-def _same_gpus(deployment: Deployment) -> Iterator[tuple[str, Deployment]]:
-    if deployment.memory_fraction < ROOMY_FRACTION:
-        roomy = replace(deployment, memory_fraction=ROOMY_FRACTION)
-        yield f"raise `memory_fraction` to {ROOMY_FRACTION}", roomy
-    if deployment.cache_copies > 1:
-        yield "keep one copy of the cache, with `dp_attention`", replace(deployment, dp_attention=True)
-    if ELEMENT_BYTES[deployment.kv_dtype] > 1:
-        yield "narrow the cache, with `kv_dtype` fp8", replace(deployment, kv_dtype="fp8")
-
-
-def _narrower_weights(deployment: Deployment) -> Iterator[tuple[str, Deployment]]:
-    for dtype in ("fp8", "int4"):
-        if ELEMENT_BYTES[dtype] < ELEMENT_BYTES[deployment.expert_dtype]:
-            narrow = replace(deployment, weight_dtype=dtype, expert_dtype=dtype)
-            yield f"quantise the weights, with `weight_dtype` {dtype}", narrow
-
-
-def _more_gpus(deployment: Deployment) -> Iterator[Deployment]:
-    """Twice the GPUs each time: by tensor parallelism inside a node, and then by pipelining."""
-    with suppress(InputError):  # raised once the heads no longer divide
-        while deployment.tp < NODE_GPUS:
-            yield (deployment := replace(deployment, tp=2 * deployment.tp))
-    with suppress(InputError):  # raised once the layers run out
-        while True:
-            yield (deployment := replace(deployment, pp=2 * deployment.pp))

@@ -13,10 +13,11 @@ from tilecast.model.llm.deployment import Deployment
 from tilecast.model.llm.footprint import Memory
 from tilecast.model.llm.forward import forward_calls
 from tilecast.model.llm.operations import Group, Part, count_tokens
-from tilecast.model.power import throttle_us
 from tilecast.model.predict import LIBRARY_DEFAULTS, UNCHECKED, predict
 from tilecast.model.resources import Bound, Busy, Traffic
+from tilecast.model.result import Result
 from tilecast.model.schedules.choice import KernelChoice
+from tilecast.model.timing.power import throttle_us
 from tilecast.model.workloads import Attention, Collective
 
 EVIDENCE_SHARE = 0.1  # of the time, from which an operation's evidence counts
@@ -38,7 +39,7 @@ class Operation:
 
 
 @dataclass(frozen=True)
-class Step:
+class Step(Result):
     """What one forward step costs. FLOPs and traffic are one GPU's, summed over a pipeline's stages."""
 
     deployment: Deployment
@@ -121,14 +122,6 @@ class Step:
         return self.memory.fits
 
     @property
-    def notes(self) -> tuple[str, ...]:
-        return self.deployment.notes
-
-    @property
-    def warnings(self) -> tuple[str, ...]:
-        return self.memory.warnings
-
-    @property
     def _useful(self) -> Iterable[Operation]:
         return (op for op in self.operations if op.group in ("attention", "matmul", "experts"))
 
@@ -137,7 +130,7 @@ def time_step(deployment: Deployment, *parts: Part, in_a_row: float = 1) -> Step
     """One of `in_a_row` like steps: the power limit acts on the whole stretch."""
     gpu = deployment.gpu
     choices = {
-        Attention: KernelChoice(deployment.impl, deployment.engine, in_step=True),
+        Attention: KernelChoice(deployment.impl, deployment.engine, in_model_graph=True),
         Collective: ENGINE_ALL_REDUCE,
     }
     counts: dict[tuple[str, Group, Workload, bool], int] = defaultdict(int)

@@ -9,26 +9,23 @@ from tilecast.hw_profiles import Gpu
 from tilecast.hw_profiles.architectures import ARCHITECTURES
 from tilecast.model.estimate import Workload
 from tilecast.model.launch import Plan
-from tilecast.model.schedules import (
+from tilecast.model.schedules import collectives, elementwise, fixed_cost, moe
+from tilecast.model.schedules.attention import (
     amd,
-    collective,
     cudnn,
-    elementwise,
     engines,
-    experts,
     fa1,
     fa2,
     fa3,
     fa4,
-    fixed_cost,
     flashinfer,
-    gemm,
     mla,
     triton,
     unfused,
 )
+from tilecast.model.schedules.attention.limits import needs_generic_kernel
 from tilecast.model.schedules.choice import KernelChoice
-from tilecast.model.schedules.limits import needs_generic_kernel
+from tilecast.model.schedules.gemm import library as gemm
 from tilecast.model.schedules.own import attention as own_attention
 from tilecast.model.schedules.own import linear as own_linear
 from tilecast.model.schedules.own.tiles import LINEAR_TILES
@@ -70,12 +67,12 @@ IMPLS: dict[type, dict[str, Impl]] = {
         **{name: Impl(partial(own_linear.plans, name)) for name in LINEAR_TILES},
     },
     Elementwise: {"elementwise": Impl(elementwise.plans)},
-    Experts: {"aiter": Impl(experts.tuned_plans, ("cdna3",)), "triton": Impl(experts.triton_plans)},
+    Experts: {"aiter": Impl(moe.tuned_plans, ("cdna3",)), "triton": Impl(moe.triton_plans)},
     FixedCost: {"engine": Impl(fixed_cost.plans)},
     Collective: {
-        "nccl": Impl(collective.nccl_plans, NVIDIA),
-        "rccl": Impl(collective.nccl_plans, AMD),
-        "vllm": Impl(collective.vllm_plans),
+        "nccl": Impl(collectives.nccl_plans, NVIDIA),
+        "rccl": Impl(collectives.nccl_plans, AMD),
+        "vllm": Impl(collectives.vllm_plans),
     },
 }
 
@@ -112,7 +109,7 @@ def _impl_name(workload: Workload, gpu: Gpu, choice: KernelChoice) -> str | None
         return None if name in VENDOR_GEMM_NAMES else name
     if not isinstance(workload, Attention):
         return None if name in ("nccl", "rccl") and isinstance(workload, Collective) else name
-    if workload.latent and choice.in_step:  # a model's `impl` may have no MLA kernel for this GPU
+    if workload.latent and choice.in_model_graph:  # a model's `impl` may have no MLA kernel for this GPU
         able = name in LATENT_IMPLS and gpu.architecture in LATENT_IMPLS[name].architectures
         name = name if able else None
     if not name and needs_generic_kernel(workload, gpu, choice):

@@ -24,7 +24,7 @@ class KernelChoice:
     warps: int | None = None
     regs: int | None = None
     tile_order: str | None = None
-    in_step: bool = False  # the engine's call is one of many in a model step's CUDA graph
+    in_model_graph: bool = False  # the engine's call is one of many in a model step's CUDA graph
 
     def __post_init__(self) -> None:
         for name in ("page_size", "splits", *TILE_SIZES):

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from tilecast.hw_profiles import Gpu
 from tilecast.model.launch import Blocks, Launch, Operand, Plan, Work, ceil_div, round_up
-from tilecast.model.occupancy import MAX_THREADS_PER_BLOCK
 from tilecast.model.schedules.choice import KernelChoice
+from tilecast.model.timing.occupancy import MAX_THREADS_PER_BLOCK
 from tilecast.model.workloads import Elementwise
 
 THREADS = 256

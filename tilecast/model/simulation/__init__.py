@@ -11,8 +11,8 @@ from tilecast.model.launch import Launch
 from tilecast.model.resources import Traffic
 from tilecast.model.simulation.dispatch import Timeline, dispatch
 from tilecast.model.simulation.lru import replay
-from tilecast.model.timing import paced_us, time_launch
-from tilecast.model.waves import Stretch
+from tilecast.model.timing.core import paced_us, time_launch
+from tilecast.model.timing.waves import WavePhase
 
 __all__ = ["SimulatedLaunch", "Timeline", "simulate", "simulate_launch", "timeline_of"]
 
@@ -38,10 +38,10 @@ def simulate_launch(launch: Launch, gpu: Gpu) -> SimulatedLaunch:
 
 
 def timeline_of(launch: Launch, gpu: Gpu) -> Timeline:
-    """The SMs are simulated with data always at hand, and then memory stretches their timeline evenly."""
+    """The SMs are simulated with data always at hand, and then memory phases their timeline evenly."""
     timed = time_launch(launch, gpu)
     timeline = dispatch(launch, gpu, timed.block, timed.occupancy.blocks_per_sm)
     sm_us = float(timeline.end_us.max())
-    whole = Stretch(sm_us, 1.0, max(timed.grid.most_steps, timed.waves * timed.grid.mean_steps))
+    whole = WavePhase(sm_us, 1.0, max(timed.grid.most_steps, timed.waves * timed.grid.mean_steps))
     slowdown = paced_us((whole,), timed.chip.slowest_us, timed.block.latency_us) / sm_us
     return timeline._replace(start_us=timeline.start_us * slowdown, end_us=timeline.end_us * slowdown)

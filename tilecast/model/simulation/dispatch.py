@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
-from tilecast.model.block_time import BlockTime
 from tilecast.model.launch import Launch
+from tilecast.model.timing.block import BlockTime
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]

@@ -13,11 +13,11 @@ from matplotlib.figure import Figure
 from tilecast import __version__, readable
 from tilecast.errors import InputError
 from tilecast.files import replacing, write_text
-from tilecast.model.llm import Comparison
 from tilecast.plots.report import contents
 from tilecast.plots.results import question
 from tilecast.plots.saving import rendered
 from tilecast.plots.style import shown
+from tilecast.serving import Comparison
 
 TEMPLATES = {".html": "page.html", ".htm": "page.html", ".md": "page.md", ".markdown": "page.md"}
 MAX_GPUS = 24

@@ -7,15 +7,15 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from tilecast.errors import flag, respelled
+from tilecast.explain import verdicts
 from tilecast.hw_profiles import Gpu
-from tilecast.model import explain
-from tilecast.model.llm import Choice, Comparison, Generation
 from tilecast.plots.breakdowns import memory_budget, time_by_kind
 from tilecast.plots.frontier import LATENCIES, latency_throughput
 from tilecast.plots.rooflines import roofline
 from tilecast.plots.rooflines.trails import Mark
 from tilecast.plots.style import shown
 from tilecast.readable import counted, digits, dollars, duration, metric, parameters, size
+from tilecast.serving import Choice, Comparison, Generation
 
 WIDTH = 4.8  # inches: two figures sit side by side on a desk, and one is legible on a phone
 MAX_ROOFLINES = 6
@@ -77,7 +77,9 @@ def set_up(run: Generation) -> str:
 
 def basis(choice: Choice) -> str:
     """How far one GPU's figures can be trusted, in a sentence."""
-    return f"Evidence for {_name(choice)}: {choice.best.evidence} ({explain.EVIDENCE[choice.best.evidence]})."
+    return (
+        f"Evidence for {_name(choice)}: {choice.best.evidence} ({verdicts.EVIDENCE[choice.best.evidence]})."
+    )
 
 
 def ranking(comparison: Comparison) -> Table:
@@ -204,7 +206,7 @@ def _assumptions(comparison: Comparison) -> Section:
         f"{counted(model.layers, 'layer')}, {model.summary}.",
         "Formats": f"{deployment.weight_dtype} weights, {deployment.dtype} activations, "
         f"{deployment.kv_dtype} KV cache.",
-        "Requests": f"{explain.requests_fact(run)}. {MODES[run.mode]}",
+        "Requests": f"{verdicts.requests_fact(run)}. {MODES[run.mode]}",
         "Software": f"{engine} fixed costs are included"
         + f", and {duration(overhead_us)} more a step" * bool(overhead_us)
         + ".",
@@ -237,9 +239,9 @@ def _evidence(comparison: Comparison) -> Section:
 def _grounds(choice: Choice) -> Iterator[str]:
     run, gpu = choice.best, choice.gpu
     which = f" That applies to: {'; '.join(run.weakest)}." * (run.evidence != "measured")
-    yield f"{run.evidence.capitalize()}: {explain.EVIDENCE[run.evidence]}.{which}"
+    yield f"{run.evidence.capitalize()}: {verdicts.EVIDENCE[run.evidence]}.{which}"
     yield f"The 80% range is {run.low:.2f} to {run.high:.2f} times each predicted time."
-    yield from explain.borrowings([gpu])
+    yield from verdicts.borrowings([gpu])
 
 
 def _sources(gpu: Gpu) -> Iterator[str]:

@@ -10,7 +10,7 @@ from tilecast.grouping import grouped
 from tilecast.hw_profiles import Gpu
 from tilecast.model.calls import gemm
 from tilecast.model.dtypes import peak_flops
-from tilecast.model.occupancy import CannotLaunchError
+from tilecast.model.timing.occupancy import CannotLaunchError
 from tilecast.plots.labels import Labeller, Spot
 from tilecast.plots.rooflines.trails import TERA
 from tilecast.plots.style import INK, MUTED

@@ -6,7 +6,8 @@ from dataclasses import replace
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
 from tilecast.model.launch import Blocks, Launch, Operand, Plan, Sharing, Work, ceil_div
-from tilecast.model.schedules import tiled
+from tilecast.model.schedules.attention import tiled
+from tilecast.model.schedules.attention.splits import Grid, split_counts, unsplit
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.schedules.own.options import require_16_bits, wanted
 from tilecast.model.schedules.own.tiles import (
@@ -19,7 +20,6 @@ from tilecast.model.schedules.own.tiles import (
     WgmmaTiles,
     choices,
 )
-from tilecast.model.schedules.splits import Grid, split_counts, unsplit
 from tilecast.model.workloads import Attention
 
 DECODE_IMPLS = ("split-kv", "unified-max")
@@ -110,13 +110,13 @@ def wgmma_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Pla
     for tiles in tiles_for("wgmma", work, gpu, choice):
         assert isinstance(tiles, WgmmaTiles)
         launch = _forward(work, "own-wgmma", tiles, WARPGROUP_ROWS)
-        blocks, edge, heads = launch.blocks, launch.edge, work.batch * work.q_heads
+        blocks, prologue_epilogue, heads = launch.blocks, launch.prologue_epilogue, work.batch * work.q_heads
         if tiles.pairs(heads, work.q_len, work.kv_len, work.causal, gpu.sms):
             jobs = heads * ceil_div(work.q_len, 2 * tiles.block_m)
             masked = sum(run.length * run.copies * run.masked_steps for run in blocks)
             blocks = (Blocks.alike(jobs, launch.step_count / jobs, masked / jobs),)
-            edge = Work(*(part * launch.block_count / jobs for part in edge))
-        yield (launch._replace(blocks=blocks, edge=edge, persistent=True),)
+            prologue_epilogue = Work(*(part * launch.block_count / jobs for part in prologue_epilogue))
+        yield (launch._replace(blocks=blocks, prologue_epilogue=prologue_epilogue, persistent=True),)
 
 
 def decode_plans(impl: str, work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
@@ -135,7 +135,7 @@ def _forward(work: Attention, family: str, tiles: Tiles, rows_per_read: int) -> 
     shared = tiled.Tiles(tiles.block_m, tiles.block_n, *resources, rows_per_read, q_in_registers=False)
     launch = tiled.forward(work, family, shared)
     q, kv, out = launch.operands
-    sharing = Sharing(ceil_div(work.q_len, tiles.block_m) * work.group, in_step=not work.masked)
+    sharing = Sharing(ceil_div(work.q_len, tiles.block_m) * work.group, lockstep=not work.masked)
     return launch._replace(operands=(q, kv._replace(sharing=sharing), out))
 
 
@@ -157,10 +157,18 @@ def _decode(work: Attention, tiles: Tiles, grid: Grid, splits: int, unified: boo
         sram_bytes=tiles.block_n * work.key_bytes + HALF_BYTES * outputs,
     )
     merged = outputs * min(1.0, work.q_len * work.group / tiles.block_m)
-    edge = Work(vector_flops=8.0 * merged, exps=merged / 2, sram_bytes=8.0 * merged)
+    prologue_epilogue = Work(vector_flops=8.0 * merged, exps=merged / 2, sram_bytes=8.0 * merged)
     resources = tiles.threads, tiles.regs, tiles.smem_bytes
     return Launch(
-        "split-KV forward", "own-decode", *resources, blocks, operands, step, edge, work.dtype, splits
+        "split-KV forward",
+        "own-decode",
+        *resources,
+        blocks,
+        operands,
+        step,
+        prologue_epilogue,
+        work.dtype,
+        splits,
     )
 
 

@@ -32,11 +32,11 @@ def plans(impl: str, work: Gemm, gpu: Gpu, choice: KernelChoice) -> Iterator[Pla
         # Every number is widened before it is used. L1 keeps the input for all but an SM's first block.
         numbers = (tiles.block_m + tiles.block_n) * depth
         step = Work(vector_flops=2 * products + 2 * numbers, sram_bytes=HALF_BYTES * numbers)
-        edge = Work(sram_bytes=5.0 * 128 * sums)  # five shuffles a sum
+        prologue_epilogue = Work(sram_bytes=5.0 * 128 * sums)  # five shuffles a sum
         kernel, family, input_visits, stages = "GEMV", "own-gemv", min(columns, gpu.sms), 1
     else:
         step = Work(2 * products, sram_bytes=HALF_BYTES * (tiles.block_n * depth + products / 16))
-        edge = Work(vector_flops=2.0 * sums, sram_bytes=8.0 * sums)
+        prologue_epilogue = Work(vector_flops=2.0 * sums, sram_bytes=8.0 * sums)
         kernel, family, input_visits, stages = "flat GEMM", "own-flat", columns, tiles.stages
     operands = (
         Operand("input", "input", work.input_bytes, input_visits, Sharing(columns)),
@@ -45,5 +45,7 @@ def plans(impl: str, work: Gemm, gpu: Gpu, choice: KernelChoice) -> Iterator[Pla
     )
     blocks = (Blocks.alike(work.batch * rows * columns, steps),)
     resources = tiles.threads, tiles.regs, tiles.smem_bytes
-    launch = Launch(kernel, family, *resources, blocks, operands, step, edge, work.dtype, stages=stages)
+    launch = Launch(
+        kernel, family, *resources, blocks, operands, step, prologue_epilogue, work.dtype, stages=stages
+    )
     yield (launch._replace(run_bytes=HALF_BYTES * tiles.depth),)

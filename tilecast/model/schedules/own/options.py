@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
+from tilecast.model.schedules.attention.limits import HALF
 from tilecast.model.schedules.choice import TILE_OPTIONS, KernelChoice
-from tilecast.model.schedules.limits import HALF
 from tilecast.model.schedules.own.tiles import Tiles
 
 

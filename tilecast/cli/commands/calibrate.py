@@ -1,0 +1,169 @@
+"""The command that fits a profile to the user's own GPU, or to their timings of one."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tilecast.cli.commands.validate import Seed, keeping_rows, new_folder, with_progress
+from tilecast.cli.options import FORMATS
+from tilecast.cli.render.respond import write_records
+from tilecast.cli.render.terminal import note, print_table, say
+from tilecast.errors import InputError, require_choice
+from tilecast.hw_profiles import Gpu, load_gpu
+from tilecast.readable import counted, duration, metric, percent
+from tilecast.tables.read import Row, read_rows
+
+if TYPE_CHECKING:
+    from tilecast.validate.fit.draft import Draft
+    from tilecast.validate.measure.card import Card
+    from tilecast.validate.measure.microbenchmarks import Probed
+    from tilecast.validate.scores.accuracy import Scored
+
+LIBRARY_SHAPES = 16  # of the least common family
+NEAR_PEAK = 0.99  # no GPU streams this share of its rated bandwidth
+
+
+def calibrate(
+    timings: Annotated[
+        list[Path] | None,
+        typer.Option("--from", help="A CSV of your kernel, step or request timings to fit; needs no GPU."),
+    ] = None,
+    gpu: Annotated[
+        str | None, typer.Option(help="The profile to start from. Default: the card's, or the table's.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="The profile to write. Default: GPU-calibrated.toml."),
+    ] = None,
+    seed: Seed = 1,
+    format: Annotated[str, typer.Option(help="table, json or csv.")] = "table",
+) -> None:
+    """Measure this GPU, or read your timings, and write a profile that --gpu takes."""
+    from tilecast.validate.fit.calibration import calibration, timing_cases, unfitted
+    from tilecast.validate.fit.draft import Draft
+    from tilecast.validate.scores.accuracy import ranges
+
+    require_choice("format", format, FORMATS)
+    if timings:
+        rows, start = _rows_of_one_gpu(timings, gpu)
+    else:
+        card = _card()
+        start = gpu or card.nearest_profile().name
+    draft = Draft(start)
+    original, output = draft.gpu, _destination(output, draft.gpu)
+    if timings:
+        source = f"tilecast calibrate, from {', '.join(path.name for path in timings)}"
+    else:
+        rows, source = _measure(card, draft, output.parent, seed), f"tilecast calibrate, on {card.versions}"
+
+    cases = timing_cases(rows, draft.gpu)
+    note(f"Fitting {counted(len(cases), 'timing')}")
+    result = calibration(cases, draft.gpu)
+    draft.set_constants(result.values)
+    draft.set_accuracy(ranges(result.scored))
+    draft.save(output, source)
+    _show(unfitted(cases, original), result.scored, format)
+    if draft.gpu.measured.hbm_efficiency > NEAR_PEAK:
+        note(f"warning: these timings need all the bandwidth of {original.name}; is --gpu the right profile?")
+    if result.values:
+        note(f"Fitted {counted(len(result.values), 'constant')}.")
+    else:
+        note("No fit did better, so the constants are " + ("unchanged." if timings else "as measured."))
+    note(f"Wrote the profile; use it with --gpu {output}")
+
+
+def _destination(output: Path | None, start: Gpu) -> Path:
+    """Checked now, so that minutes of work do not end with nowhere to go."""
+    if output is None:
+        output = Path(f"{Path(start.name).name}-calibrated.toml")
+        if output.exists():
+            raise InputError(f"{output} exists; give it as `output` to replace it, or name another file")
+    if output.suffix.lower() != ".toml" or output.is_dir():
+        raise InputError(f"`output` must be a file whose name ends in .toml, not {output}")
+    if not output.parent.is_dir():
+        raise InputError(f"`output`: there is no folder {output.parent}")
+    return output
+
+
+def _rows_of_one_gpu(paths: Sequence[Path], gpu: str | None) -> tuple[list[Row], str]:
+    """The rows to fit, and the profile to start from."""
+    rows = [row for path in paths for row in read_rows(path)]
+    if changed := next((row for row in rows if row.gpu and row.gpu.overrides), None):
+        raise InputError(f"line {changed.line} sets a figure; put it in a TOML file, and give that as `gpu`")
+    named = {row.gpu.name: row.cells["gpu"].strip() for row in rows if row.gpu}
+    if len(named) > 1:
+        name = load_gpu(gpu).name if gpu else None
+        if name not in named:
+            raise InputError(f"the timings are of several GPUs; pick one with `gpu`: {', '.join(named)}")
+        rows = [row for row in rows if not row.gpu or row.gpu.name == name]
+    if not (start := gpu or next(iter(named.values()), None)):
+        raise InputError("the timings name no GPU; give the nearest one as `gpu`")
+    return rows, start
+
+
+def _card() -> "Card":
+    from tilecast.validate.measure.card import Card, NoGpuError
+
+    try:
+        return Card()
+    except NoGpuError as reason:
+        raise InputError(f"no GPU to measure: {reason}; to fit timings that you have, give `from`") from None
+
+
+def _measure(card: "Card", draft: "Draft", parent: Path, seed: int) -> list[Row]:
+    """Lay the card's properties and microbenchmarks over the draft, and time the library kernels."""
+    from tilecast.validate.datasets.saved import SavedRuns
+    from tilecast.validate.fit.solver import Constant
+    from tilecast.validate.measure.card import INSTALL
+    from tilecast.validate.measure.logbook import Logbook
+    from tilecast.validate.measure.shapes import library_trials, long_trials
+
+    if draft.gpu.architecture != card.architecture:
+        raise InputError(f"{card.name} is {card.architecture}, and {draft.gpu.name} is not; change `gpu`")
+    logbook = Logbook(parent / new_folder("calibrate"), card, gpu=None)
+    note(f"Measuring {logbook.versions}, starting from {draft.gpu.name}")
+    for name, figure in draft.set_rated(card.name, card.rated_figures()).items():
+        note(f"  the card reports {name} = {figure}")
+    with keeping_rows(logbook.folder):
+        trials = library_trials(draft.gpu, seed, LIBRARY_SHAPES) + long_trials(draft.gpu)
+        logbook.time(with_progress(trials, "timing"))
+        if card.has_kernels:  # last, since they leave the GPU hot
+            probed = card.probe(draft.gpu)
+            _note_probes(probed, draft.gpu)
+            draft.set_constants({Constant((), "", k): v for k, v in probed.constants(draft.gpu).items()})
+        else:
+            note(f"The microbenchmarks need numba-cuda ({INSTALL}), so only the timings are fitted.")
+    note(f"Saved the timings in {logbook.folder}; {len(logbook.skipped)} could not run")
+    return SavedRuns([logbook.folder]).rows("attention", "gemm")
+
+
+def _note_probes(probed: "Probed", gpu: Gpu) -> None:
+    for title, rate, rated, unit in (
+        ("HBM", probed.hbm_bandwidth, gpu.hbm_bandwidth, "B/s"),
+        ("L2", probed.l2_bandwidth, gpu.l2_bandwidth, "B/s"),
+        ("shared memory", probed.sram_bandwidth, gpu.sram_bandwidth, "B/s"),
+        ("tensor cores in a burst", probed.tensor_rate, gpu.tensor_rate, "FLOP/s"),
+        ("tensor cores sustained", probed.sustained_rate, gpu.tensor_rate, "FLOP/s"),
+    ):
+        note(f"  {title}: {metric(rate, unit)}, {percent(rate / rated)} of rated")
+    note(f"  latency: HBM {duration(probed.hbm_latency_us)}, L2 {duration(probed.l2_latency_us)}")
+    note(f"  a launch: {duration(probed.launch_us)}")
+
+
+def _show(before: Sequence["Scored"], after: Sequence["Scored"], format: str) -> None:
+    from tilecast.validate.fit.calibration import error_pct
+
+    lines = []
+    for label in [*sorted({row.case.label for row in before}), "all"]:
+        old, new = ([row for row in rows if label in (row.case.label, "all")] for rows in (before, after))
+        lines.append((label, len(old), error_pct(old), error_pct(new)))
+    if format != "table":
+        keys = ("label", "rows", "error_before_pct", "error_after_pct")
+        write_records((dict(zip(keys, line, strict=True)) for line in lines), format)
+        return
+    *_, before_pct, after_pct = lines[-1]
+    say(f"Error on rows left out of the fit: {before_pct:.1f}% before, {after_pct:.1f}% after.", style="bold")
+    cells = [(label, f"{rows:,}", f"{old:.1f}", f"{new:.1f}") for label, rows, old, new in lines]
+    print_table(("timings", "rows", "before %", "after %"), cells)

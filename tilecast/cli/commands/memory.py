@@ -1,0 +1,74 @@
+"""`memory`: whether a model fits, and with how much to spare."""
+
+from tilecast.cli.options import View, sweeps
+from tilecast.cli.render.respond import Page, respond
+from tilecast.cli.render.summary import fixes, print_facts, set_up_fact, where
+from tilecast.cli.render.terminal import Styled, bar, print_table, say
+from tilecast.cli.render.working import INDENT
+from tilecast.explain.remedies import Ask
+from tilecast.model.llm import Memory
+from tilecast.readable import counted, parameters, percent, size
+from tilecast.tables.kinds import MEMORY
+from tilecast.tables.sweep import Sweep
+
+COLUMNS = ("max_batch", "fits", "max_context", "weight_bytes", "kv_bytes", "free_bytes", "token_capacity")
+
+
+@sweeps(MEMORY.defaults)
+def memory(sweep: Sweep, view: View) -> None:
+    """Say whether a model fits, and the largest batch and context that do.
+
+    tilecast memory llama-3.1-70b --tp 2,4,8 --batch 32 --context 8k
+    """
+    respond(Page(MEMORY, COLUMNS, _show), sweep, view)
+
+
+def _show(ask: Ask) -> None:
+    held: Memory = ask()
+    deployment = held.deployment
+    say(_verdict(held), style="bold")
+    say()
+    _print_budget(held)
+    say()
+    print_facts(
+        set_up=set_up_fact(deployment, f"batch {held.batch:,}", f"context {held.context:,}"),
+        model=f"{parameters(held.parameters)} parameters, {deployment.model.summary}",
+        cache=f"{size(held.kv_space_bytes)} of space at {held.kv_bytes_per_token:,.0f} B a token "
+        f"holds {counted(held.token_capacity, 'token')}",
+        to_fit=fixes(held),
+    )
+
+
+def _verdict(held: Memory) -> str:
+    name, gpus = held.deployment.model.name, where(held.deployment)
+    each = " on each GPU" * (held.deployment.gpus > 1)
+    if held.fits:
+        limit = held.deployment.model.max_context
+        beyond = f" (the model's own limit is {limit:,})" * (0 < limit < held.max_context)
+        return (
+            f"{name} fits on {gpus} with {size(held.free_bytes)} to spare{each}: there is room for "
+            f"batch {held.max_batch:,} at this context, "
+            f"or a context of {held.max_context:,} at this batch{beyond}."
+        )
+    if held.kv_space_bytes:
+        cause = f"the cache needs {size(held.kv_bytes)} and has {size(held.kv_space_bytes)}"
+    else:
+        cause = f"{size(held.weight_bytes)} of weights leave no room for a cache"
+    return f"{name} does not fit on {gpus}, by {size(-held.free_bytes)}{each}: {cause}."
+
+
+def _print_budget(held: Memory) -> None:
+    parts = {
+        "weights": held.weight_bytes,
+        "KV cache": held.kv_bytes,
+        "recurrent state": held.state_bytes,
+        "activations": held.activation_bytes,
+        f"reserve (--memory-fraction {held.deployment.memory_fraction:g})": held.reserve_bytes,
+        "free" if held.fits else Styled("short", "red"): abs(held.free_bytes),
+    }
+    rows = [
+        [name, size(part), percent(part / held.capacity_bytes), bar(part / held.capacity_bytes, 30)]
+        for name, part in parts.items()
+        if part
+    ]
+    print_table([f"of a GPU's {size(held.capacity_bytes)}", "size", "share", ""], rows, INDENT)

@@ -1,0 +1,107 @@
+"""`predict`: every row of a table."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tilecast.cli.options import View, sweeps
+from tilecast.cli.render.columns import print_constants, print_records, varying
+from tilecast.cli.render.respond import batches, print_warnings, write_records
+from tilecast.cli.render.terminal import note, progress, say
+from tilecast.errors import InputError
+from tilecast.explain.verdicts import borrowings
+from tilecast.readable import counted, listed
+from tilecast.tables.answers import ranked
+from tilecast.tables.cells import TIMES
+from tilecast.tables.fill import Filling
+from tilecast.tables.inputs import INPUTS
+from tilecast.tables.read import open_table
+from tilecast.tables.records import Record
+from tilecast.tables.sweep import Sweep
+
+MICROSECONDS = dict(zip(TIMES, (1, 1e6, 1e3, 1e3), strict=True))
+OCCUPANCY = ("blocks_per_sm", "occupancy", "limiter")
+EXTRAS = ("bound", "fits", "tokens_per_s", "evidence")
+
+
+@sweeps({}, gpu=None, without=("explain", "plot"))
+def predict(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A CSV table, or - for standard input.")],
+    sweep: Sweep,
+    view: View,
+) -> None:
+    """Predict every row of a CSV table, and score the rows that have a measured time.
+
+    The columns are the flags' names with underscores. --gpu fills in for a missing gpu column.
+    """
+    with open_table(file) as table:
+        filling = Filling(table, sweep.axes, view.format == "json", view.keep_going)
+        records: Iterable[Record] = filling if view.scrolls else progress(filling, None)
+        if view.ranks:
+            records = ranked(records, view.sort or table.kind.best_first, view.top, lambda record: record)
+        if view.output:
+            _draw(records := list(records), view.output)
+        if view.format == "table":
+            _print_table(filling, records)
+        else:
+            write_records(records, view.format, filling.keys)
+    print_warnings([*table.misspellings(), *filling.warnings])
+    for line in (*borrowings(filling.gpus.values()), *_summary(filling)):
+        note(line)
+
+
+def _draw(records: Sequence[Record], path: Path) -> None:
+    from tilecast import plots
+
+    pairs = []
+    for record in (record for record in records if record.get("error_pct") is not None):
+        time = next(key for key in TIMES if record.get(f"measured_{key}"))
+        times_us = (MICROSECONDS[time] * record[key] for key in (time, f"measured_{time}"))
+        pairs.append((record["gpu"], record.get("impl") or "", *times_us))
+    if not pairs:
+        raise InputError(f"-o draws predicted against measured, so the table needs {listed(TIMES, 'or')}")
+    gpus, impls, predicted_us, measured_us = zip(*pairs, strict=True)
+    plots.save(plots.predicted_against_measured(predicted_us, measured_us, labels=impls, panels=gpus), path)
+
+
+def _print_table(filling: Filling, records: Iterable[Record]) -> None:
+    """A page at a time, so that memory stays flat."""
+    pages = 0
+    for pages, page in enumerate(batches(records), 1):
+        if pages > 1:
+            say()
+        _print_page(filling, page)
+    if not pages:
+        say(f"{filling.table.name} has no rows.")
+
+
+def _print_page(filling: Filling, page: Sequence[Record]) -> None:
+    columns, keys = filling.table.columns, filling.keys
+    inputs = [column.key for column in columns if column.role in ("gpu", "input")]
+    inputs = list(dict.fromkeys(["gpu", *inputs, *filling.hardware]))
+    changing = varying(page, inputs) or [key for key in inputs if page[0][key] is not None]
+    main = [key for key in (*reversed(TIMES), "error_pct") if key in keys] or OCCUPANCY
+    results = [key for name in main for key in (name, f"measured_{name}") if key in keys]
+    others = [column.key for column in columns if column.role == "other"]
+    extra = [key for key in dict.fromkeys([*EXTRAS, *others]) if key in keys and key not in results]
+    # Room goes first to the inputs that are words, then to the measurements, and last to the extras.
+    words = [key for key in changing if key in INPUTS and key != "model" and not INPUTS[key].is_number]
+    optional = [*words, *(key for key in results if key not in main), *extra]
+    shown = print_records(page, [*changing, *results, *extra], optional)
+    print_constants(page, [key for key in inputs if key not in changing and page[0][key] is not None])
+    if hidden := [key for key in changing if key not in shown]:
+        say(f"There is no room for {listed(hidden)}; --format csv has every column.", style="dim")
+
+
+def _summary(filling: Filling) -> Iterator[str]:
+    for time, errors in filling.errors.items():
+        yield (
+            f"{time} on {counted(errors.rows, 'measured row')}: "
+            f"mean absolute error {errors.total_absolute_pct / errors.rows:.1f}%, "
+            f"bias {errors.total_pct / errors.rows:+.1f}%, "
+            f"worst {errors.worst_pct:+.1f}% (line {errors.worst_line})"
+        )
+    if filling.refused:
+        yield f"{counted(filling.refused, 'row')} could not be answered; each has its cause under `error`"

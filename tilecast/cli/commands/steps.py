@@ -1,0 +1,128 @@
+"""The commands for one forward step of a model: decode and prefill."""
+
+from collections.abc import Iterable
+
+from tilecast.cli.options import View, sweeps
+from tilecast.cli.render import working
+from tilecast.cli.render.respond import Page, respond
+from tilecast.cli.render.summary import (
+    evidence_fact,
+    memory_fact,
+    print_facts,
+    rate_fact,
+    say_verdict,
+    set_up_fact,
+    time_fact,
+    where,
+)
+from tilecast.cli.render.terminal import Styled, bar, print_table, say, table_width, width
+from tilecast.explain import remedies, verdicts
+from tilecast.explain.gap import step_gap
+from tilecast.explain.remedies import Ask
+from tilecast.model.llm import Step
+from tilecast.readable import digits, duration, listed, percent
+from tilecast.tables.kinds import DECODE, PREFILL, Kind
+from tilecast.tables.sweep import Sweep
+
+COLUMNS = (
+    *("time_us", "tokens_per_s", "bound", "fits", "experts_touched", "low_us", "evidence"),
+    *("hbm_read_bytes", "ideal_us", "impl"),
+)
+
+
+@sweeps(DECODE.defaults)
+def decode(sweep: Sweep, view: View) -> None:
+    """Predict one decode step of a model, by operation.
+
+    tilecast decode llama-3.1-8b --gpu a100,h100,mi300x --batch 8 --context 4k
+    """
+    respond(_page(DECODE), sweep, view)
+
+
+@sweeps(PREFILL.defaults)
+def prefill(sweep: Sweep, view: View) -> None:
+    """Predict one prefill step of a model, by operation.
+
+    tilecast prefill llama-3.1-70b --tp 4 --context 1k..32k:x2
+    """
+    respond(_page(PREFILL), sweep, view)
+
+
+def print_operations(step: Step) -> None:
+    rows = [
+        [
+            share.name,
+            f"{share.calls:,}",
+            duration(share.time_us),
+            percent(share.time_us / step.time_us),
+            share.bound or "",
+            bar(share.time_us / step.time_us, 30),
+        ]
+        for share in verdicts.shares(step, verdicts.worth_listing([step]))
+    ]
+    print_table(["operation", "calls", "time", "share", "bound", ""], rows, working.INDENT)
+
+
+def _page(kind: Kind) -> Page:
+    return Page(kind, COLUMNS, _show, _explain, _side_by_side)
+
+
+def _show(ask: Ask) -> None:
+    step: Step = ask()
+    opening = (
+        f"A {step.phase} step of {step.deployment.model.name} on {where(step.deployment)} takes "
+        f"{duration(step.time_us)}, {digits(step.tokens_per_s)} tokens/s"
+    )
+    say_verdict(opening, verdicts.step_cause(step), remedies.step_remedy(ask, step), step.fits)
+    say()
+    print_operations(step)
+    say()
+    print_facts(
+        set_up=set_up_fact(step.deployment, f"batch {step.batch:,}", f"context {step.context:,}", step.impl),
+        experts=f"a GPU reads {touched:.3g} in each layer, on average"
+        if (touched := verdicts.experts_touched(step))
+        else "",
+        time=time_fact(step),
+        rate=rate_fact(step),
+        memory=memory_fact(step.memory),
+        evidence=evidence_fact(step.evidence, step.weakest),
+    )
+
+
+def _explain(ask: Ask) -> None:
+    step: Step = ask()
+    working.step_launches(step)
+    working.resources(step.busy_us, step.traffic, step.time_us)
+    working.gap(step_gap(step))
+    working.doublings(ask, step.deployment.gpu)
+
+
+def _side_by_side(asks: dict[str, Ask]) -> None:
+    steps: dict[str, Step] = {label: ask() for label, ask in asks.items()}
+    names = verdicts.worth_listing(steps.values())
+    rows = {name: [name] for name in (*names, verdicts.THE_REST)}
+    for step in steps.values():
+        times = {share.name: share.time_us for share in verdicts.shares(step, names)}
+        for name, row in rows.items():
+            time_us = times.get(name)
+            row += (
+                [duration(time_us), Styled(percent(time_us / step.time_us), "dim")] if time_us else ["-", ""]
+            )
+    header = ["where the time goes", *(title for label in steps for title in (label, ""))]
+    filled = [row for row in rows.values() if set(row[1:]) != {"-", ""}]
+    if table_width(header, filled) <= width():
+        say()
+        print_table(header, filled)
+    _print_doubts(steps.values())
+
+
+def _print_doubts(steps: Iterable[Step]) -> None:
+    """Name what is extrapolated on each GPU. After --set everything is, which needs no saying."""
+    gpus: dict[str, dict[str, None]] = {}
+    for step in steps:
+        if step.evidence == "extrapolated" and not step.deployment.gpu.overrides:
+            gpus.setdefault(step.deployment.gpu.name, {}).update(dict.fromkeys(step.weakest))
+    if gpus:
+        say()
+    for name, operations in gpus.items():
+        say(f"No timing on {name} checks {listed(list(operations), 'or')}.", style="dim")

@@ -1,0 +1,1 @@
+"""Show answers at the terminal, and draw them."""

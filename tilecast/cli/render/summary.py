@@ -1,0 +1,79 @@
+"""The few lines of facts under a verdict."""
+
+from collections.abc import Mapping, Sequence
+
+from tilecast.cli.render.terminal import Styled, printable, say
+from tilecast.errors import flag, respelled
+from tilecast.explain.remedies import WhatIf
+from tilecast.explain.verdicts import EVIDENCE
+from tilecast.hw_profiles import Evidence
+from tilecast.model.estimate import Estimate
+from tilecast.model.llm import Deployment, Memory, Step
+from tilecast.model.resources import Traffic
+from tilecast.readable import duration, metric, percent, size, span
+
+
+def say_verdict(opening: str, cause: str, remedy: WhatIf | None, fits: bool = True) -> None:
+    ending = "; but it does not fit in memory" if not fits else f"; {remedy}" if remedy else ""
+    say(f"{opening}: {cause}{ending}.", style="bold")
+
+
+def print_facts(named: Mapping[str, str] | None = None, /, **facts: str) -> None:
+    """Each fact that is not empty, beside its name."""
+    facts = {
+        **(named or {}),
+        **{name.replace("set_up", "set-up").replace("_", " "): fact for name, fact in facts.items() if fact},
+    }
+    width = max(map(len, facts))
+    for name, fact in facts.items():
+        say(fact, indent=Styled(f"  {printable(name):<{width}}  ", "dim"))
+
+
+def time_fact(timed: Estimate | Step) -> str:
+    likely = span(timed.low_us, timed.high_us)
+    return f"{duration(timed.time_us)} (80% range {likely}); ideal {duration(timed.ideal_us)}"
+
+
+def rate_fact(timed: Estimate | Step) -> str:
+    flop_rate, byte_rate = (1e6 * amount / timed.time_us for amount in (timed.flops, timed.traffic.hbm_bytes))
+    return f"{metric(flop_rate, 'FLOP/s')}; {metric(byte_rate, 'B/s')} from and to HBM"
+
+
+def traffic_fact(traffic: Traffic) -> str:
+    return (
+        f"HBM {size(traffic.hbm_bytes)}; L2 {size(traffic.l2_bytes)} ({percent(traffic.l2_hit_rate)} hits); "
+        f"shared memory {size(traffic.sram_bytes)}"
+    )
+
+
+def evidence_fact(evidence: Evidence, operations: Sequence[str] = ()) -> str:
+    """With the operations that set it, if they are few."""
+    which = f" ({', '.join(operations)})" if 0 < len(operations) <= 3 and evidence != "measured" else ""
+    return Styled(f"{evidence}{which}: {EVIDENCE[evidence]}", "yellow" * (evidence == "extrapolated"))
+
+
+def where(deployment: Deployment) -> str:
+    return f"{deployment.gpus} x " * (deployment.gpus > 1) + deployment.gpu.label
+
+
+def set_up_fact(deployment: Deployment, *first: str) -> str:
+    formats = {"weights": deployment.weight_dtype, "cache": deployment.kv_dtype}
+    narrowed = [f"{dtype} {part}" for part, dtype in formats.items() if dtype != deployment.dtype]
+    return ", ".join(
+        filter(None, [*first, deployment.engine, deployment.layout, deployment.dtype, *narrowed])
+    )
+
+
+def memory_fact(memory: Memory) -> str:
+    held = f"{size(memory.weight_bytes)} of weights and {size(memory.kv_bytes)} of cache"
+    held += " a GPU" * (memory.deployment.gpus > 1)
+    if memory.fits:
+        return f"{held}; up to batch {memory.max_batch:,} fits"
+    return Styled(
+        f"does not fit: {held} are {size(-memory.free_bytes)} too much; {fixes(memory, 2)}", "yellow"
+    )
+
+
+def fixes(memory: Memory, most: int | None = None) -> str:
+    """Each change that would make it fit, cheapest first, with arguments as flags."""
+    return respelled("; or ".join(memory.fixes[:most]), flag)

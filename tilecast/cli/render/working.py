@@ -1,0 +1,161 @@
+"""The tables that --explain prints."""
+
+from collections.abc import Sequence
+
+from tilecast.cli.render.terminal import bar, print_table, say
+from tilecast.explain import gap as gaps
+from tilecast.explain import remedies, verdicts
+from tilecast.explain.remedies import Ask
+from tilecast.hw_profiles import Gpu
+from tilecast.model.estimate import Estimate
+from tilecast.model.llm import Step
+from tilecast.model.resources import Busy, Traffic
+from tilecast.model.timing.occupancy import Occupancy
+from tilecast.readable import duration, listed, percent, size
+from tilecast.serving import Generation
+from tilecast.tables.records import simulated
+
+INDENT = "  "
+NOTICEABLE = 1.005
+
+
+def section(heading: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    say()
+    say(heading, style="bold")
+    print_table(header, rows, INDENT)
+
+
+def kernel(ask: Ask) -> None:
+    estimate: Estimate = ask()
+    launches(estimate)
+    limits(
+        estimate.main.occupancy,
+        estimate.gpu,
+        f"Blocks of the {estimate.main.launch.kernel} that an SM can hold",
+    )
+    resources(estimate.busy_us, estimate.traffic, estimate.time_us)
+    gap(gaps.gap(estimate))
+    doublings(ask, estimate.gpu)
+
+
+def launches(estimate: Estimate) -> None:
+    rows = [
+        [
+            timed.launch.kernel,
+            *(f"{count:,}" for count in (timed.blocks, timed.launch.threads, timed.launch.regs)),
+            size(timed.launch.smem_bytes),
+            f"{timed.busy_sms:,} of {estimate.gpu.sms:,}",
+            f"{timed.waves:,.2f}",
+            timed.busy_us.bound,
+            duration(timed.time_us),
+        ]
+        for timed in estimate.launches
+    ]
+    section(
+        "Launches",
+        ["kernel", "blocks", "threads", "regs", "smem", "SMs used", "waves", "bound", "time"],
+        rows,
+    )
+
+
+def step_launches(step: Step) -> None:
+    rows = [
+        [
+            op.name,
+            f"{op.count:,}",
+            duration(op.estimate.time_us),
+            duration(op.estimate.ideal_us),
+            f"{op.estimate.main.blocks:,}",
+            size(op.estimate.traffic.hbm_bytes),
+            op.estimate.bound,
+            op.estimate.evidence,
+        ]
+        for op in step.operations
+    ]
+    header = ["operation", "calls", "each", "ideal", "blocks", "HBM", "bound", "evidence"]
+    section("One call of each operation", header, rows)
+
+
+def simulation(estimate: Estimate) -> None:
+    rows = [
+        [
+            timed.launch.kernel,
+            *(duration(one.time_us) for one in (timed, run)),
+            *(size(one.traffic.hbm_read_bytes) for one in (timed, run)),
+            *(percent(one.traffic.l2_hit_rate) for one in (timed, run)),
+        ]
+        for timed, run in zip(estimate.launches, simulated(estimate), strict=True)
+    ]
+    header = ["kernel", "time", "simulated", "HBM read", "simulated", "L2 hits", "simulated"]
+    section("Block by block, each launch from a cold cache", header, rows)
+
+
+def limits(occupancy: Occupancy, gpu: Gpu, heading: str = "") -> None:
+    warps = -(-occupancy.threads // gpu.warp_size)
+    uses = {
+        "warps": (f"{warps:,}", f"{gpu.max_warps_per_sm:,}"),
+        "regs": (f"{occupancy.regs * occupancy.threads:,}", f"{gpu.register_file // 4:,}"),
+        "smem": (size(occupancy.smem_bytes), size(gpu.smem_per_sm)),
+        "blocks": ("1", f"{occupancy.limits.blocks:,}"),
+    }
+    rows = [
+        [
+            name,
+            *uses[name],
+            "-" if limit is None else f"{limit:,}",
+            "< binds" * (limit == occupancy.blocks_per_sm),
+        ]
+        for name, limit in occupancy.limits._asdict().items()
+    ]
+    header = ["limit", "a block uses", "an SM has", "blocks", ""]
+    if heading:
+        section(heading, header, rows)
+    else:
+        print_table(header, rows, INDENT)
+
+
+def resources(busy: Busy, traffic: Traffic, time_us: float) -> None:
+    moved = {"hbm": traffic.hbm_bytes, "l2": traffic.l2_bytes, "sram": traffic.sram_bytes}
+    rows = [
+        [
+            name,
+            size(moved[name]) if name in moved else "",
+            duration(us),
+            percent(us / time_us),
+            bar(us / time_us),
+        ]
+        for name, us in busy._asdict().items()
+        if us
+    ]
+    section(
+        "What each resource would take alone (they overlap)",
+        ["resource", "bytes", "time", "of total", ""],
+        rows,
+    )
+
+
+def gap(terms: Sequence[gaps.Term], whole: str = "the estimate") -> None:
+    total_us = sum(term.time_us for term in terms)
+    rows = [
+        [name, "+" * (i > 0 and us > 0) + duration(us), bar(us / total_us)]
+        for i, (name, us) in enumerate(terms)
+    ]
+    section(f"From the ideal to {whole}", ["", "", ""], [*rows, ["estimate", duration(total_us), ""]])
+
+
+def doublings(ask: Ask, gpu: Gpu) -> None:
+    tried = remedies.doublings(ask, gpu)
+    rows = [
+        [
+            one.change,
+            duration(remedies.time_us(one.result)),
+            f"{one.speedup:.2f}x",
+            (verdicts.longer_phase(one.result) if isinstance(one.result, Generation) else one.result).bound,
+            bar(one.speedup - 1),
+        ]
+        for one in tried
+        if max(one.speedup, 1 / one.speedup) >= NOTICEABLE
+    ]
+    section("Doubling one figure (--set FIGURE=2x)", ["figure", "time", "speed-up", "bound then", ""], rows)
+    if idle := [one.change for one in tried if max(one.speedup, 1 / one.speedup) < NOTICEABLE]:
+        say(f"No gain from {listed(idle, 'or')}.", style="dim", indent=INDENT)

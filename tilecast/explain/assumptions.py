@@ -1,0 +1,51 @@
+"""What an answer assumed, and what may make it wrong, in sentences."""
+
+from collections.abc import Iterator
+
+from tilecast.model.launch import ceil_div
+from tilecast.model.llm import Deployment, Memory, Step
+from tilecast.model.result import Result
+from tilecast.readable import duration, listed
+from tilecast.serving import Comparison, Generation
+
+
+def notes(result: Result) -> Iterator[str]:
+    if isinstance(result, Step | Memory | Generation):
+        yield from _deployment_notes(result.deployment)
+    if isinstance(result, Generation):
+        if result.deployment.pp > 1:
+            yield "The batch runs as one micro-batch per stage, with no bubbles in steady state."
+        if result.wait_ms:
+            yield (
+                f"At {result.chunk_size:,} prompt tokens per step prefill cannot keep up, "
+                f"so TTFT includes a wait of {duration(1000 * result.wait_ms)}."
+            )
+
+
+def warnings(result: Result) -> Iterator[str]:
+    match result:
+        case Step() | Generation():
+            yield from warnings(result.memory)
+        case Memory(context=context, deployment=Deployment(model=model)) if 0 < model.max_context < context:
+            yield f"a context of {context:,} is past {model.name}'s limit of {model.max_context:,}"
+        case Comparison(choices=choices):
+            yield from warnings(choices[0].best)
+            unpriced = [choice.gpu.label for choice in choices if choice.best.price is None]
+            if 0 < len(unpriced) < len(choices):
+                yield f"ranked by throughput per GPU, since {listed(unpriced)} came with no price"
+
+
+def _deployment_notes(deployment: Deployment) -> Iterator[str]:
+    gpu, ep, expert_tp = deployment.gpu, deployment.ep, deployment.expert_tp
+    if moe := deployment.model.moe:
+        held = f"{ceil_div(moe.experts, ep)} of the {moe.experts}" if ep > 1 else "all"
+        split = f"split {expert_tp} ways by tensor parallelism" if expert_tp > 1 else "whole"
+        if deployment.stage_gpus > 1:
+            yield f"Each GPU holds {held} experts, each {split} (EP {ep})."
+        yield f"Routing is {deployment.routing}, {moe.topk} of {moe.experts} experts per token."
+    if (copies := deployment.cache_copies) > 1.01:
+        yield f"The KV cache is replicated: TP {deployment.tp} holds {copies:.3g} copies of it."
+    if deployment.weight_dtype == "fp8" and deployment.product_dtype("fp8") != "fp8":
+        yield f"{gpu.name} has no fp8 tensor cores, so fp8 is weight-only."
+    if deployment.stage_gpus > max(gpu.link_gpus, 1):
+        yield f"No fast link joins {deployment.stage_gpus} {gpu.name}, so they talk at PCIe speed."

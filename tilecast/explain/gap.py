@@ -1,0 +1,84 @@
+"""The gap between the ideal time and the estimate, in named terms that add up."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tilecast.model.dtypes import peak_flops
+from tilecast.model.estimate import Estimate
+from tilecast.model.llm import Step
+from tilecast.model.resources import Busy, Traffic
+from tilecast.model.timing.core import TimedLaunch
+
+POWER_LIMIT = "power limit"
+OVERHEADS = {  # a step's groups of operations that its ideal leaves out
+    "elementwise": "element-wise kernels",
+    "communication": "communication",
+    "engine": "the engine's fixed costs",
+}
+
+
+class Term(NamedTuple):
+    name: str
+    time_us: float
+
+
+def gap(estimate: Estimate) -> list[Term]:
+    """Terms that add up to `time_us`, of which the first is `ideal_us`."""
+    own = [timed for timed in estimate.launches if timed.tensor_us] or [estimate.main]
+    busy = Busy.total(timed.busy_us for timed in own)
+    running_us = sum(timed.time_us for timed in own) - busy.launch
+    terms = _limiting_resource(estimate, own, busy)
+    left_us = running_us - sum(term.time_us for term in terms)
+    idle_us = sum((timed.time_us - timed.busy_us.launch) * (1 - timed.balance) for timed in own)
+    idle_us = max(0.0, min(idle_us, left_us))
+    terms += [
+        Term("idle SMs and the last wave", idle_us),
+        Term("other work and stalls, not overlapped", left_us - idle_us),
+        Term("launch cost", busy.launch),
+        *(Term(timed.launch.kernel, timed.time_us) for timed in estimate.launches if timed not in own),
+        Term(POWER_LIMIT, estimate.throttle_us),
+    ]
+    return _summed(terms)
+
+
+def step_gap(step: Step) -> list[Term]:
+    """As `gap`, summed over a step."""
+    terms, overheads = [], []
+    for op in step.operations:
+        if op.group in OVERHEADS:
+            unthrottled_us = op.estimate.time_us - op.estimate.throttle_us
+            overheads.append(Term(OVERHEADS[op.group], op.count * unthrottled_us))
+        else:
+            terms += [Term(name, op.count * us) for name, us in gap(op.estimate) if name != POWER_LIMIT]
+    return _summed([*terms, *overheads, Term(POWER_LIMIT, step.throttle_us)])
+
+
+def _limiting_resource(estimate: Estimate, launches: list[TimedLaunch], busy: Busy) -> list[Term]:
+    """From the ideal to the time that the resource which sets it would take alone, evenly loaded."""
+    gpu, work, ideal_us = estimate.gpu, estimate.workload, estimate.ideal_us
+    ideal = Term("ideal", ideal_us)
+    if busy.link:
+        return [ideal, Term("link latency and protocol", busy.link - ideal_us)]
+    if work.flops / peak_flops(gpu, work.dtype) > work.min_bytes / gpu.hbm_bandwidth:
+        issued_us = sum(timed.tensor_us for timed in launches)
+        achieved_us = sum(timed.busy_us.tensor * timed.balance for timed in launches)
+        return [
+            ideal,
+            Term("padding and masked work", issued_us - ideal_us),
+            Term("tensor cores below their peak", max(0.0, achieved_us - issued_us)),
+        ]
+    rated_us = 1e6 * Traffic.total(timed.traffic for timed in launches).hbm_bytes / gpu.hbm_bandwidth
+    traffic = "extra HBM traffic" if rated_us > ideal_us else "traffic that caches absorb"
+    return [
+        ideal,
+        Term(traffic, rated_us - ideal_us),
+        Term("HBM below its rated bandwidth", busy.hbm - rated_us),
+    ]
+
+
+def _summed(terms: Iterable[Term]) -> list[Term]:
+    totals: defaultdict[str, float] = defaultdict(float)
+    for name, time_us in terms:
+        totals[name] += time_us
+    return [Term(name, time_us) for name, time_us in totals.items() if abs(time_us) > 1e-9]

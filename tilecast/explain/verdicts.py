@@ -1,0 +1,145 @@
+"""Why an estimate is what it is, and what it rests on, in words."""
+
+from collections.abc import Collection, Iterable, Iterator
+from operator import itemgetter
+from typing import NamedTuple
+
+from tilecast.grouping import grouped
+from tilecast.hw_profiles import Evidence, Gpu
+from tilecast.model.dtypes import peak_flops
+from tilecast.model.estimate import Estimate
+from tilecast.model.llm import Step
+from tilecast.model.resources import RESOURCES, Bound
+from tilecast.model.workloads import Experts
+from tilecast.readable import counted, metric, percent, size
+from tilecast.serving import Generation
+
+EVIDENCE: dict[Evidence, str] = {
+    "measured": "checked against tilecast's own timings on this GPU",
+    "published": "checked against other people's timings on this GPU",
+    "extrapolated": "no timing on this GPU checks it",
+}
+THE_REST = "the rest"
+LEAST_SHARE = 0.01  # operations with less of the time than this are counted in THE_REST
+NOTABLE = 0.2  # of the time
+STARVED = 0.6  # a launch that has work for less than this share of the SMs is worth remarking on
+
+
+class Share(NamedTuple):
+    """A step's operations of one name."""
+
+    name: str
+    calls: int
+    time_us: float
+    bound: Bound | None  # None for a mixture
+
+
+def cause(estimate: Estimate) -> str:
+    """What sets the time, as a clause."""
+    gpu, main, bound = estimate.gpu, estimate.main, estimate.bound
+    longest = max(estimate.launches, key=lambda timed: timed.time_us)
+    if bound == "launch":
+        share = percent(estimate.busy_us.launch / estimate.time_us)
+        return f"launching {counted(len(estimate.launches), 'kernel')} is {share} of that"
+    if longest.launch.auxiliary:
+        return f"the {longest.launch.kernel} outlasts the {main.launch.kernel}"
+    if bound not in ("hbm", "link") and main.busy_sms < STARVED * gpu.sms:
+        return f"{main.busy_sms:,} of {gpu.sms:,} SMs {'has' if main.busy_sms == 1 else 'have'} work"
+    if bound == "hbm":
+        largest = max(main.launch.operands, key=lambda operand: operand.bytes)
+        return (
+            f"HBM-bound, moving {size(estimate.traffic.hbm_bytes)} (mostly {largest.name}) {_pace(estimate)}"
+        )
+    return f"bound by {RESOURCES[bound]}" + (
+        "" if bound == "link" else f", {_pace(estimate)}{_drag(estimate)}"
+    )
+
+
+def step_cause(step: Step) -> str:
+    """What sets a step's time, as a clause."""
+    if step.bound == "hbm":
+        return f"HBM-bound, moving {size(step.traffic.hbm_bytes)} ({_what_moves(step)})"
+    if step.bound == "tensor":
+        return f"bound by tensor cores, at {metric(step.flops / step.time_us * 1e6, 'FLOP/s')} a GPU"
+    bounds = ("launch", "latency") if step.bound in ("launch", "latency") else (step.bound,)
+    held = percent(sum(op.time_us for op in step.operations if op.estimate.bound in bounds) / step.time_us)
+    limit = "launches, latency and fixed costs" if len(bounds) > 1 else RESOURCES[step.bound]
+    return f"bound by {limit} for {held} of the step"
+
+
+def shares(step: Step, names: Collection[str] | None = None) -> list[Share]:
+    """The step's time by operation, the largest first. Those not in `names` come last, together."""
+    named = grouped(step.operations, lambda op: op.name if names is None or op.name in names else THE_REST)
+    merged = [
+        Share(
+            name,
+            sum(op.count for op in ops),
+            sum(op.time_us for op in ops),
+            None if name == THE_REST else max(ops, key=lambda op: op.time_us).estimate.bound,
+        )
+        for name, ops in named.items()
+    ]
+    return sorted(merged, key=lambda share: (share.name == THE_REST, -share.time_us))
+
+
+def worth_listing(steps: Iterable[Step]) -> list[str]:
+    """The operations that matter in any of the steps, the largest first."""
+    parts = [(share.time_us / step.time_us, share.name) for step in steps for share in shares(step)]
+    return list(dict.fromkeys(name for part, name in sorted(parts, reverse=True) if part >= LEAST_SHARE))
+
+
+def experts_touched(step: Step) -> float | None:
+    """The distinct experts whose weights one GPU is expected to read in a layer. None for a dense model."""
+    works = (op.estimate.workload for op in step.operations)
+    return next((work.touched for work in works if isinstance(work, Experts)), None)
+
+
+def longer_phase(run: Generation) -> Step:
+    """A typical step of the phase that takes more of a request's time."""
+    return run.prefill if run.prefill_share > 0.5 else run.decode
+
+
+def request_cause(run: Generation) -> str:
+    step, share = longer_phase(run), max(run.prefill_share, 1 - run.prefill_share)
+    return f"{step.phase} takes {percent(share)} of the time and is {step_cause(step)}"
+
+
+def borrowings(gpus: Iterable[Gpu]) -> Iterator[str]:
+    for name, lender in {gpu.name: gpu.borrowed_from for gpu in gpus if gpu.borrowed_from}.items():
+        yield f"{name} has no measurements of its own; its efficiencies are borrowed from {lender}."
+
+
+def requests_fact(run: Generation) -> str:
+    chunks = f", prefilled {run.chunk_size:,} at a time" if run.chunk_size else ""
+    mode = "in steady serving" if run.mode == "serving" else "as one static batch"
+    return f"{run.input_len:,} tokens in{chunks} and {run.output_len:,} out, {mode}, with no queueing"
+
+
+def _what_moves(step: Step) -> str:
+    moved = [
+        (op.count * op.estimate.traffic.hbm_bytes / step.traffic.hbm_bytes, op) for op in step.operations
+    ]
+    if step.phase != "decode":
+        return f"the most in {max(moved, key=itemgetter(0))[1].name}"
+    cache = sum(share for share, op in moved if op.group == "attention")
+    return f"{percent(cache)} of it KV cache" if cache >= 0.05 else "nearly all of it weights"
+
+
+def _pace(estimate: Estimate) -> str:
+    """Its rate against a rated peak: HBM's where it mostly waits for data, else the tensor cores'."""
+    gpu, seconds = estimate.gpu, estimate.time_us / 1e6
+    of_bandwidth = estimate.traffic.hbm_bytes / seconds / gpu.hbm_bandwidth
+    of_peak = estimate.flops / seconds / peak_flops(gpu, estimate.workload.dtype)
+    if estimate.bound == "hbm" or (estimate.bound in ("latency", "l2") and of_bandwidth > of_peak):
+        return f"at {percent(of_bandwidth)} of the rated bandwidth"
+    return f"at {metric(estimate.flops / seconds, 'FLOP/s')} ({percent(of_peak)} of peak)"
+
+
+def _drag(estimate: Estimate) -> str:
+    """A second cause, if there is a large one."""
+    for timed in estimate.launches:
+        if timed.launch.auxiliary and (share := timed.time_us / estimate.time_us) > NOTABLE:
+            return f", and the {timed.launch.kernel} takes {percent(share)} of the time"
+    if (idle := 1 - estimate.main.balance) > NOTABLE:
+        return f", with SMs idle for {percent(idle)} of the time as the last blocks finish"
+    return ""

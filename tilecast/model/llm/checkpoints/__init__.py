@@ -1,0 +1,1 @@
+"""From a preset or a checkpoint's config to a model's description."""

@@ -1,0 +1,1 @@
+"""What each attention library launches."""

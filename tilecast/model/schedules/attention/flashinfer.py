@@ -1,0 +1,60 @@
+"""FlashInfer: a kernel like FlashAttention-2's on even chunks of the batch, and one for Hopper's prefill."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+
+from tilecast.errors import InputError
+from tilecast.hw_profiles import Gpu
+from tilecast.model.launch import Plan, ceil_div
+from tilecast.model.schedules.attention import fa3_scheduler, fa3_tiles, split_kv
+from tilecast.model.schedules.attention.limits import next_power_of_two, require_compiled
+from tilecast.model.schedules.attention.splits import unsplit
+from tilecast.model.schedules.attention.tiled import Tiles
+from tilecast.model.schedules.choice import KernelChoice
+from tilecast.model.workloads import Attention
+
+LEAST_CHUNK = 128  # keys
+
+
+def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
+    hopper = gpu.architecture == "hopper"
+    dim = max(64, next_power_of_two(require_compiled("flashinfer", work, choice, fp8=hopper)))
+    if work.phase == "backward":
+        raise InputError("flashinfer has no backward `phase`; try `impl` fa2")
+    if hopper and not split_kv.is_decode(work):
+        tiles = _hopper_tiles(dim, work.masked, choice.page_size is not None)
+        for main, *rest in split_kv.plans(work, gpu, choice, "flashinfer-hopper", tiles, False, unsplit):
+            main = fa3_scheduler.in_swizzled_order(main, work, tiles.block_m, packed=False, varlen=False)
+            yield main._replace(persistent=True), *rest
+        return
+
+    tiles = _tiles(work.q_len * work.group, dim)
+    chunk_keys = _chunk_keys(work, 2 * gpu.sms, tiles.block_m, choice.page_size or 1)
+    yield from split_kv.chunked_plans(work, gpu, choice, "flashinfer", tiles, chunk_keys)
+
+
+def _chunk_keys(work: Attention, slots: int, block_m: int, page_size: int) -> int:
+    """The fewest whole pages in a chunk that leave no more chunks than slots."""
+    tiles = work.kv_heads * ceil_div(work.q_len * work.group, block_m)
+    lengths = [(batch, work.keys_seen(kv_len)) for batch, kv_len in work.sequences]
+    pages = range(ceil_div(LEAST_CHUNK, page_size), ceil_div(max(work.kv_len, LEAST_CHUNK), page_size) + 1)
+
+    def fits(count: int) -> bool:
+        return tiles * sum(batch * ceil_div(keys, count * page_size) for batch, keys in lengths) <= slots
+
+    return page_size * (pages.start + bisect_left(pages, True, key=fits))
+
+
+def _tiles(rows: int, dim: int) -> Tiles:
+    """Four warps. With 16 rows they divide the keys among them, else the rows."""
+    block_m = 16 if rows <= 16 else 128 if rows > 64 and dim < 256 else 64
+    block_n = 32 if block_m == 64 and dim == 256 else 64
+    regs, smem_bytes = 168 if block_m == 16 else 255, 2 * dim * (block_m + 2 * block_n)
+    return Tiles(block_m, block_n, 128, regs, smem_bytes, max(16, block_m // 4), 2, False, dim)
+
+
+def _hopper_tiles(dim: int, masked: bool, paged: bool) -> Tiles:
+    if dim == 256:
+        return fa3_tiles.warpgroup_tiles(128, 32 if paged else 64, dim, dim)
+    block_n = 96 if paged else 128 if masked or dim == 64 else 192
+    return fa3_tiles.warpgroup_tiles(192 if dim == 64 else 128, block_n, dim, dim)

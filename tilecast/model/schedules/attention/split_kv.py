@@ -1,0 +1,88 @@
+"""Plans of a flash forward that may split its keys: the main launch, then the one that merges the splits."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from tilecast.hw_profiles import Gpu
+from tilecast.model.launch import Launch, Plan, Sharing, ceil_div
+from tilecast.model.schedules.attention import tiled
+from tilecast.model.schedules.attention.splits import Grid, Rule, split_counts, unsplit
+from tilecast.model.schedules.attention.tiled import Tiles
+from tilecast.model.schedules.choice import KernelChoice
+from tilecast.model.workloads import Attention, Sequences
+
+BySplits = dict[int, list[Sequences]]
+
+FEW_TOKENS = 8  # a step that verifies so few drafted tokens runs the decode kernels
+
+
+def is_decode(work: Attention) -> bool:
+    return work.phase == "decode" or (work.phase == "prefill" and work.q_len <= FEW_TOKENS)
+
+
+def plans(
+    work: Attention, gpu: Gpu, choice: KernelChoice, family: str, tiles: Tiles, packed: bool, own: Rule
+) -> Iterator[Plan]:
+    grid = Grid.of(work, gpu, tiles.block_m, tiles.block_n, packed)
+    for splits in split_counts(work, choice, grid, own):
+        if splits == 1:
+            yield (tiled.forward(work, family, tiles, 1, packed),)
+        else:
+            main = tiled.forward(work, family, tiles, splits, packed, "split-KV forward")
+            yield main, tiled.combine(work, splits, "combine", rows_per_block=1)
+
+
+def chunked_plans(
+    work: Attention, gpu: Gpu, choice: KernelChoice, family: str, tiles: Tiles, chunk_keys: int
+) -> Iterator[Plan]:
+    """Heads are packed, and a block takes up to `chunk_keys` keys unless the user chose the splits."""
+    if choice.splits or choice.split_policy:
+        yield from plans(work, gpu, choice, family, tiles, True, unsplit)
+        return
+    groups = by_splits(work, lambda kv_len: ceil_div(work.keys_seen(kv_len), chunk_keys))
+    main = uneven_forward(work, family, tiles, groups, packed=True)
+    yield (main,) if main.splits == 1 else (main, uneven_combine(work, groups, "combine", rows_per_block=1))
+
+
+def readers(work: Attention, block_m: int, packed: bool) -> tuple[int, int]:
+    """The blocks that read one KV head: a head's query tiles, and the heads that have tiles of their own."""
+    pack = work.group if packed else 1
+    return ceil_div(work.q_len * pack, block_m), work.group // pack
+
+
+def with_kv_sharing(launch: Launch, sharing: Sharing) -> Launch:
+    """A forward launch whose blocks come in another order."""
+    queries, keys, *results = launch.operands
+    return launch._replace(operands=(queries, keys._replace(sharing=sharing), *results))
+
+
+def by_splits(work: Attention, splits_of: Callable[[int], int]) -> BySplits:
+    """The batch's sequences, by the splits that their lengths earn them."""
+    groups = defaultdict(list)
+    for run in work.sequences:
+        groups[splits_of(run.kv_len)].append(run)
+    return groups
+
+
+def uneven_forward(work: Attention, family: str, tiles: Tiles, groups: BySplits, packed: bool) -> Launch:
+    """The main launch when each sequence has its own splits. Its traffic is that of the mean count."""
+    kernel = "flash forward" if max(groups) == 1 else "split-KV forward"
+    main = tiled.forward(work, family, tiles, _mean_splits(work, groups), packed, kernel)
+    if len(groups) == 1:
+        return main
+    parts = (
+        tiled.forward(replace(work, sequences=tuple(runs)), family, tiles, splits, packed)
+        for splits, runs in sorted(groups.items(), reverse=True)
+    )
+    return main._replace(blocks=tuple(run for part in parts for run in part.blocks), splits=max(groups))
+
+
+def uneven_combine(
+    work: Attention, groups: BySplits, family: str, rows_per_block: int, threads: int = 128
+) -> Launch:
+    return tiled.combine(work, _mean_splits(work, groups), family, rows_per_block, threads)
+
+
+def _mean_splits(work: Attention, groups: BySplits) -> int:
+    return ceil_div(sum(splits * run.batch for splits, runs in groups.items() for run in runs), work.batch)

@@ -1,0 +1,157 @@
+"""The forward pass that every flash kernel shares: a block takes a tile of queries and walks its keys."""
+
+import math
+from typing import Literal, NamedTuple
+
+from tilecast.model.dtypes import ELEMENT_BYTES, output_bytes
+from tilecast.model.launch import Blocks, Launch, Operand, Sharing, Work, ceil_div, round_up
+from tilecast.model.workloads import Attention
+
+SOFTMAX_FLOPS = 10  # a score's scale, maximum, sum and cast: five instructions, rated at two FLOPs each
+
+
+class Tiles(NamedTuple):
+    block_m: int  # query rows of a block
+    block_n: int  # keys of a step
+    threads: int
+    regs: int
+    smem_bytes: int
+    # Rows that share one read of K and V from shared memory: a warp's with mma.sync, 64 with wgmma.
+    rows_per_read: int
+    stages: int = 2
+    q_in_registers: bool = True  # else Q is read from shared memory again at each step
+    dim_granule: int = 32  # head dims are padded to a multiple of this
+
+
+def forward(
+    work: Attention,
+    family: str,
+    tiles: Tiles,
+    splits: int = 1,
+    packed: bool = False,
+    kernel: str = "flash forward",
+    fixed_cuts: bool = False,
+) -> Launch:
+    """The main launch, on a grid of query tiles x splits x batch x heads.
+
+    With `packed`, the query heads of a KV head are rows of one tile. With `fixed_cuts`, splits divide
+    the longest sequence rather than the keys that each tile sees, so some find nothing to do.
+    """
+    pack = work.group if packed else 1
+    heads, q_tiles = work.q_heads // pack, ceil_div(work.q_len * pack, tiles.block_m)
+    blocks: list[Blocks] = []
+    keys_read = 0.0
+    cut = ceil_div(ceil_div(work.kv_len, tiles.block_n), splits) if fixed_cuts else 0
+    for batch, kv_len in work.sequences:
+        runs = _query_tiles(work, kv_len, tiles, pack)
+        steps = sum(run.length * (run.first_steps + run.last_steps) for run in runs) / 2
+        # Keys past the end are never fetched.
+        overhang = -kv_len % tiles.block_n * (1 if work.masked else q_tiles)
+        keys_read += batch * heads * (steps * tiles.block_n - overhang)
+        blocks += [part for run in runs for part in _split(run._replace(copies=batch * heads), splits, cut)]
+
+    kv_bytes = work.kv_bytes
+    sharing = Sharing(q_tiles, splits * work.batch, heads // work.kv_heads, lockstep=not work.masked)
+    operands = (
+        Operand("Q", "input", work.q_bytes, splits),
+        Operand("K and V", "input", kv_bytes, max(1.0, keys_read * work.key_bytes / kv_bytes), sharing),
+        Operand("O", "output", work.out_bytes) if splits == 1 else partials(work, splits, "scratch"),
+    )
+    step, prologue_epilogue = _block_work(work, tiles, splits)
+    resources = tiles.threads, tiles.regs, tiles.smem_bytes
+    return Launch(
+        kernel,
+        family,
+        *resources,
+        tuple(blocks),
+        operands,
+        step,
+        prologue_epilogue,
+        work.dtype,
+        splits,
+        tiles.stages,
+    )
+
+
+def combine(work: Attention, splits: int, family: str, rows_per_block: int, threads: int = 128) -> Launch:
+    """The launch that merges the splits' partial results, one split a step."""
+    blocks = Blocks.alike(ceil_div(work.batch * work.q_heads * work.q_len, rows_per_block), splits)
+    operands = (partials(work, splits, "fresh"), Operand("O", "output", work.out_bytes))
+    step = Work(vector_flops=2.0 * rows_per_block * work.v_head_dim, exps=rows_per_block)
+    smem_bytes = 4 * splits * (rows_per_block + 1) if splits <= 128 else 0
+    return Launch("combine", family, threads, 56, smem_bytes, (blocks,), operands, step, auxiliary=True)
+
+
+def partials(work: Attention, splits: int, role: Literal["scratch", "fresh"]) -> Operand:
+    """Each split's output row and its log-sum-exp, in fp32."""
+    size = 4.0 * splits * work.batch * work.q_heads * work.q_len * (work.v_head_dim + 1)
+    return Operand("partial results", role, size)
+
+
+def _block_work(work: Attention, tiles: Tiles, splits: int) -> tuple[Work, Work]:
+    rows, keys = tiles.block_m, tiles.block_n
+    head_dim, v_head_dim = (round_up(dim, tiles.dim_granule) for dim in (work.head_dim, work.v_head_dim))
+    element_bytes = ELEMENT_BYTES[work.dtype]
+    q_tile = rows * head_dim * element_bytes
+    kv_tile = keys * (head_dim + v_head_dim) * element_bytes
+    out_tile = rows * v_head_dim * (output_bytes(work.dtype) if splits == 1 else 4)
+    rescale_flops = 2.0 * rows * v_head_dim
+    convert_flops = 0 if work.kv_dtype == work.dtype else 2.0 * keys * (head_dim + v_head_dim)
+    step = Work(
+        tensor_flops=2.0 * rows * keys * (head_dim + v_head_dim),
+        vector_flops=SOFTMAX_FLOPS * rows * keys + rescale_flops + convert_flops,
+        exps=rows * keys,
+        sram_bytes=kv_tile * ceil_div(rows, tiles.rows_per_read) + (0 if tiles.q_in_registers else q_tile),
+    )
+    return step, Work(vector_flops=2 * rescale_flops, sram_bytes=q_tile + 2 * out_tile)
+
+
+def _query_tiles(work: Attention, kv_len: int, tiles: Tiles, pack: int) -> list[Blocks]:
+    """The key blocks that each query tile of one head visits: all of them, or those that its mask leaves."""
+    count, block_n = ceil_div(work.q_len * pack, tiles.block_m), tiles.block_n
+    if not work.masked or (work.q_len == 1 and not work.window):
+        steps = ceil_div(kv_len, block_n)
+        return [Blocks(count, steps, steps)]
+
+    tokens, earlier = tiles.block_m / pack, kv_len - work.q_len
+    window = work.window if 0 < work.window < kv_len else 0
+
+    def steps_of(tile: int) -> int:
+        end = min(kv_len, earlier + ceil_div((tile + 1) * tiles.block_m, pack))
+        start = max(0, earlier + int(tile * tokens) + 1 - window) if window else 0
+        return ceil_div(end, block_n) - start // block_n
+
+    def run(first: int, stop: int, edges: int) -> Blocks:
+        low, high = steps_of(first), steps_of(stop - 1)
+        masked = edges * max(1.0, min(tokens, work.q_len) / block_n) + (
+            earlier % block_n > 0 and work.q_len > 1
+        )
+        return Blocks(stop - first, low, high, masked_steps=min(masked, (low + high) / 2))
+
+    # Work rises until the window is full. The last tile may be ragged, so it stands alone.
+    full = min(count - 1, max(0, int((window - earlier) / tokens))) if window else count - 1
+    spans = ((0, full, 1), (full, count - 1, 2), (count - 1, count, 2 if window else 1))
+    return [run(first, stop, edges) for first, stop, edges in spans if stop > first]
+
+
+def _split(run: Blocks, splits: int, cut: int) -> list[Blocks]:
+    """The run's blocks cut into splits of `cut` steps, or evenly if that is 0. The last gets what is left."""
+    length, first, last, copies, masked = run
+    if splits == 1:
+        return [run]
+    parts: list[tuple[int, float, float]]
+    if first == last:
+        cut = cut or ceil_div(int(first), splits)
+        whole, rest = divmod(int(first), cut)
+        parts = [(whole, cut, cut), (int(rest > 0), rest, rest), (splits - whole - (rest > 0), 0, 0)]
+    elif cut:
+        used = math.ceil((first + last) / 2 / cut)
+        most = min(cut, max(first, last), (first + last) / used)
+        parts = [(used, (first + last) / used - most, most), (splits - used, 0, 0)]
+    else:
+        parts = [(splits, first / splits, last / splits)]
+    return [
+        Blocks(length * count, low, high, copies, masked * (low + high) / (first + last))
+        for count, low, high in parts
+        if count
+    ]

@@ -1,0 +1,129 @@
+"""Bytes at each memory level, from a launch's operands, its block order and the caches' capacities.
+
+A byte that a second block reads is a hit if the bytes that passed through the cache in between fit in it.
+NVIDIA's two halves of L2 act as one cache that holds shared data twice. AMD's L2s are private, and each
+fetches its own copy.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilecast.hw_profiles import Gpu
+from tilecast.model.launch import Launch, Operand, Sharing
+from tilecast.model.resources import Traffic
+
+# Sets fill unevenly, so hits fade between these multiples of the capacity rather than ending at 1.
+FITS, THRASHES = 0.7, 1.7
+READ = ("input", "fresh")
+
+
+class _Cache(NamedTuple):
+    capacity_bytes: float
+    halves: int
+
+    def evicted(self, passed_bytes: float) -> float:
+        """The share of some data that is gone once `passed_bytes`, its own included, have come through."""
+        load = passed_bytes / self.capacity_bytes
+        return 0.0 if load <= FITS else 1.0 if load >= THRASHES else (load - FITS) / (THRASHES - FITS)
+
+
+def traffic_of(
+    launch: Launch, gpu: Gpu, blocks: int, in_flight: int, sram_bytes: float, warm: bool
+) -> Traffic:
+    operands, arch, parts = launch.operands, gpu.arch, gpu.l2_partitions
+    private = arch.vendor == "amd"
+    last = (
+        _Cache(gpu.llc_capacity, 1) if gpu.llc_capacity else _Cache(gpu.l2_capacity, 1 if private else parts)
+    )
+    reads, writes, kept = _spilled(operands, blocks, in_flight, last, warm)
+    misses = reads
+    if private:
+        shares, one = (
+            [_dealt(operand, blocks, parts) for operand in operands],
+            _Cache(gpu.l2_capacity / parts, 1),
+        )
+        misses = max(reads, parts * _spilled(shares, blocks / parts, in_flight / parts, one, warm)[0])
+
+    l2_reads = l2_writes = 0.0
+    for _, role, size, visits, sharing in operands:
+        if role not in READ:
+            l2_writes += size * visits
+        elif sharing.lockstep and sharing.run > 1 and visits > 1:  # only the first wave starts together
+            l2_reads += size * max(1.0, visits * (1 - arch.merged_reads * in_flight / blocks))
+        else:
+            l2_reads += size * visits
+    return Traffic(reads, writes, l2_reads + l2_writes, sram_bytes, l2_reads, min(misses, l2_reads), kept)
+
+
+def _spilled(
+    operands: Sequence[Operand], blocks: float, in_flight: float, cache: _Cache, warm: bool
+) -> tuple[float, float, float]:
+    """The bytes that one cache reads from the level behind it and writes to it, and those handed over."""
+    # A line sits in its home half, and again in each other half whose SMs read it.
+    halves, elsewhere = cache.halves, 1 - 1 / cache.halves
+    held = [size * (halves - (halves - 1) * elsewhere**visits) for _, _, size, visits, _ in operands]
+    lost = cache.evicted(sum(held))
+
+    reads = writes = handed_over = 0.0
+    for _, role, size, visits, sharing in operands:
+        moved = size * lost if warm or role == "scratch" else size
+        if role not in READ:
+            writes += moved
+            continue
+        reads += moved
+        if role == "fresh":
+            handed_over += moved - size * lost
+        if lost and visits > 1 and sharing.run * sharing.rounds > 1:
+            # A visit follows either the round before, or a neighbour's in its own run.
+            rounds = min(sharing.rounds, visits) if sharing.run > 1 else visits
+            for again, stride in ((rounds - 1, sharing.run * sharing.cycle), (visits - rounds, 1.0)):
+                if again > 0:
+                    reads += size * again * _miss_rate(stride, operands, held, blocks, in_flight, cache)
+    return reads, writes, handed_over
+
+
+def _miss_rate(
+    stride: float,
+    operands: Sequence[Operand],
+    held: list[float],
+    blocks: float,
+    in_flight: float,
+    cache: _Cache,
+) -> float:
+    """Of a block that reads what the block `stride` places before it read."""
+    span, passed_bytes = max(stride, in_flight), 0.0
+    for size, operand in zip(held, operands, strict=True):
+        passed_bytes += size * _touched(operand.sharing, span, blocks)
+    rate = cache.evicted(passed_bytes)
+    if not rate or stride >= in_flight:
+        return rate
+    # The first wave runs in step. Later blocks trail the one that they follow, or miss its wave.
+    lag = stride / in_flight
+    return max(cache.evicted(lag * passed_bytes), lag * rate) * (1 - in_flight / blocks)
+
+
+def _touched(sharing: Sharing, span: float, blocks: float) -> float:
+    """The share of an operand that `span` blocks in a row touch."""
+    run, cycle, rounds, _, _ = sharing
+    pieces = max(1.0, min(span / run, cycle), span / (run * rounds))
+    return min(1.0, pieces * run * rounds / blocks)
+
+
+def _dealt(operand: Operand, blocks: int, parts: int) -> Operand:
+    """An operand as one of `parts` private caches sees it, when blocks are dealt to them in turn."""
+    run, cycle, rounds, swizzled, _ = operand.sharing
+    if swizzled:  # each cache gets one stretch of the launch order
+        its_rounds = max(1.0, min(rounds, blocks / parts / (run * cycle)))
+        its_run = max(1.0, min(run, blocks / parts))
+        copies, its_cycle = run * rounds / (its_run * its_rounds), cycle
+    else:
+        # A piece's next round lands on the same caches only if the rounds are a multiple of `parts` apart.
+        copies = min(parts, run * min(rounds, parts // math.gcd(int(run * cycle), parts)))
+        its_run = max(1.0, run / parts)
+        its_rounds, its_cycle = run * rounds / (copies * its_run), max(1.0, cycle * copies / parts)
+    copies = min(copies, parts, operand.visits)
+    sharing = Sharing(its_run, its_cycle, its_rounds)
+    return Operand(
+        operand.name, operand.role, operand.bytes * copies / parts, operand.visits / copies, sharing
+    )

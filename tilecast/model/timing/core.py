@@ -1,0 +1,162 @@
+"""The only place where a launch and a GPU become time.
+
+The SMs work through the grid while the chip's shared resources serve it. Whichever is slowest sets the pace.
+"""
+
+from math import ceil
+from typing import NamedTuple
+
+from tilecast.hw_profiles import Gpu, KernelConstants
+from tilecast.model.dtypes import peak_flops
+from tilecast.model.launch import Launch
+from tilecast.model.resources import Busy, Traffic
+from tilecast.model.timing.block import BlockTime, block_time
+from tilecast.model.timing.cache import traffic_of
+from tilecast.model.timing.occupancy import CannotLaunchError, Occupancy, occupancy_of
+from tilecast.model.timing.waves import GridStats, WavePhase, grid_stats, outcomes
+
+# The power of the smooth maximum. Two equally busy resources take 9% longer than one, as queues form.
+SHARPNESS = 8
+DRAM_PAGE_BYTES = 2048
+
+
+class Chip(NamedTuple):
+    """Microseconds that the resources shared by all SMs need for a launch."""
+
+    hbm_us: float
+    l2_us: float
+    link_us: float
+    tensor_us: float  # the issued matrix work, at the rated peak
+    energy_us: float  # that and HBM's, as the time for which the tensor cores would draw it
+    slowest_us: float  # all of them together
+
+
+class TimedLaunch(NamedTuple):
+    """A launch's time, with the working behind it."""
+
+    launch: Launch
+    gpu: Gpu
+    time_us: float
+    fixed_us: float  # the launch gap, the kernel's set-up, and exchanges that wait for one another
+    occupancy: Occupancy
+    grid: GridStats
+    traffic: Traffic
+    block: BlockTime
+    chip: Chip
+
+    @property
+    def waves(self) -> float:
+        return self.grid.blocks / (self.occupancy.blocks_per_sm * self.gpu.sms)
+
+    @property
+    def blocks(self) -> int:
+        """In the grid. A persistent kernel launches no more than the GPU holds."""
+        slots = self.occupancy.blocks_per_sm * self.gpu.sms
+        return min(self.grid.blocks, slots) if self.launch.persistent else self.grid.blocks
+
+    @property
+    def busy_sms(self) -> int:
+        return min(self.grid.blocks, self.gpu.sms)
+
+    @property
+    def balance(self) -> float:
+        """The average SM's work over the busiest one's."""
+        steps = self.grid.blocks * self.grid.mean_steps
+        return steps / self.gpu.sms / self._busiest_steps if steps else 1.0
+
+    @property
+    def tensor_us(self) -> float:
+        return self.chip.tensor_us
+
+    @property
+    def vector_us(self) -> float:
+        """For which the average SM's CUDA cores are busy."""
+        return self.grid.blocks * self.grid.mean_steps * self.block.step.softmax / self.gpu.sms
+
+    @property
+    def busy_us(self) -> Busy:
+        grid, block, chip, constants = self.grid, self.block, self.chip, self.gpu.kernels[self.launch.family]
+        blocks, steps, rounds = ceil(grid.blocks / self.gpu.sms), self._busiest_steps, ceil(self.waves)
+        stalls_us = max(rounds * grid.mean_steps, grid.most_steps) * (
+            block.step_alone_us - block.step_busy_us
+        )
+        tensor_us = steps * block.step.tensor + blocks * block.prologue_epilogue.tensor
+        masks_us = blocks * grid.mean_masked_steps * block.mask_us
+        hops_us = self.launch.link_hops * constants.hop_latency_us
+        return Busy(
+            tensor=max(tensor_us, chip.tensor_us / self.gpu.measured.tensor_efficiency),
+            softmax=steps * block.step.softmax + blocks * block.prologue_epilogue.softmax + masks_us,
+            sram=steps * block.step.sram + blocks * block.prologue_epilogue.sram,
+            l2=max(chip.l2_us, steps * block.fetch_us * constants.fetch_efficiency),
+            hbm=chip.hbm_us,
+            latency=rounds * block.latency_us + max(0.0, stalls_us),
+            launch=self.fixed_us - hops_us,
+            link=chip.link_us + hops_us,
+        )
+
+    @property
+    def _busiest_steps(self) -> float:
+        """The busiest SM holds its share of the blocks, and at least the longest one."""
+        return max(ceil(self.grid.blocks / self.gpu.sms) * self.grid.mean_steps, self.grid.most_steps)
+
+
+def time_launch(launch: Launch, gpu: Gpu, warm: bool = False) -> TimedLaunch:
+    occupancy = occupancy_of(gpu, launch.threads, launch.regs, launch.smem_bytes)
+    residents = occupancy.blocks_per_sm
+    if not residents:
+        raise CannotLaunchError(occupancy)
+    grid, constants = grid_stats(launch.blocks), gpu.kernels[launch.family]
+    blocks, steps = grid.blocks, grid.blocks * grid.mean_steps
+
+    sram_bytes = steps * launch.step.sram_bytes + blocks * launch.prologue_epilogue.sram_bytes
+    traffic = traffic_of(launch, gpu, blocks, min(blocks, residents * gpu.sms), sram_bytes, warm)
+    read_bytes, write_bytes = traffic.l2_read_bytes, traffic.l2_bytes - traffic.l2_read_bytes
+    block = block_time(launch, gpu, read_bytes / steps if steps else 0.0, write_bytes / blocks)
+    tensor_flops = steps * launch.step.tensor_flops + blocks * launch.prologue_epilogue.tensor_flops
+    chip = _chip(launch, gpu, constants, traffic, tensor_flops)
+
+    time_us = fixed_us = (
+        gpu.measured.launch_us + constants.setup_us + launch.link_hops * constants.hop_latency_us
+    )
+    for weight, phases in outcomes(launch, grid, block, gpu.sms, residents):
+        time_us += weight * paced_us(phases, chip.slowest_us, block.latency_us)
+    return TimedLaunch(launch, gpu, time_us, fixed_us, occupancy, grid, traffic, block, chip)
+
+
+def paced_us(phases: tuple[WavePhase, ...], chip_us: float, latency_us: float) -> float:
+    """The phases one after another, each at the pace of the SMs or of the chip."""
+    # Nothing runs under the first prologue.
+    total_us = exposed_us = latency_us
+    for sm_us, share, steps in phases:
+        sm_us, shared_us, exposed_us = max(0.0, sm_us - exposed_us), share * chip_us, 0.0
+        total_us += (sm_us**SHARPNESS + shared_us**SHARPNESS) ** (1 / SHARPNESS)
+        # Nor does the first load overlap any work, or the last step any load.
+        total_us += min(sm_us, shared_us) / max(steps, 1.0)
+    return total_us
+
+
+def _chip(
+    launch: Launch, gpu: Gpu, constants: KernelConstants, traffic: Traffic, tensor_flops: float
+) -> Chip:
+    measured = gpu.measured
+    rated_hbm_us = 1e6 * traffic.hbm_bytes / gpu.hbm_bandwidth
+    streaming = measured.hbm_efficiency * constants.hbm_efficiency
+    if launch.run_bytes < DRAM_PAGE_BYTES:  # a page is opened for only part of its bytes
+        streaming *= 1 - constants.page_miss_loss * (1 - launch.run_bytes / DRAM_PAGE_BYTES)
+    hbm_us = rated_hbm_us / streaming
+
+    l2_us = 1e6 * traffic.l2_bytes / (gpu.l2_bandwidth * measured.l2_efficiency)
+    if gpu.llc_capacity and gpu.llc_bandwidth:
+        l2_us = max(l2_us, 1e6 * traffic.l2_miss_bytes / (gpu.llc_bandwidth * measured.llc_efficiency))
+    link_us = 0.0
+    if launch.link_bytes:
+        link_us = 1e6 * launch.link_bytes / (gpu.peer_bandwidth(launch.link_gpus) * constants.link_efficiency)
+
+    # Even in a burst, the tensor cores and HBM share only so much power.
+    tensor_us = tensor_flops and 1e6 * tensor_flops / peak_flops(gpu, launch.dtype)
+    energy_us = tensor_us + measured.hbm_power_share * rated_hbm_us
+    power_us = tensor_flops and energy_us / measured.tensor_efficiency
+    slowest_us = (hbm_us**SHARPNESS + l2_us**SHARPNESS + link_us**SHARPNESS + power_us**SHARPNESS) ** (
+        1 / SHARPNESS
+    )
+    return Chip(hbm_us, l2_us, link_us, tensor_us, energy_us, slowest_us)

@@ -1,0 +1,110 @@
+"""What whole requests cost: the answer that `generate` gives and `compare` ranks."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from tilecast.hw_profiles import Evidence
+from tilecast.model.launch import ceil_div
+from tilecast.model.llm.deployment import Deployment
+from tilecast.model.llm.footprint import Memory
+from tilecast.model.llm.step import Operation, Step, range_of, weakest_of
+from tilecast.model.result import Result
+from tilecast.serving.requests import Requests
+from tilecast.serving.speculation import Speculation
+
+
+@dataclass(frozen=True)
+class Generation(Result):
+    """`batch` requests on one replica, from prompt to last token."""
+
+    deployment: Deployment
+    requests: Requests
+    batch: int
+    ttft_ms: float
+    tpot_ms: float  # the mean time between a request's tokens
+    max_gap_ms: float  # the longest
+    wait_ms: float  # of ttft_ms, the wait for room in a step, where `chunk_size` holds prompts back
+    prefill: Step  # a typical step of each phase
+    decode: Step
+    prefill_share: float  # of a request's time, what its own prompt and others' add to decoding
+    speculation: Speculation | None
+    memory: Memory = field(repr=False)
+    price: float | None = None  # dollars a GPU-hour
+    users: int | None = None
+
+    @property
+    def input_len(self) -> int:
+        return self.requests.input_len
+
+    @property
+    def output_len(self) -> int:
+        return self.requests.output_len
+
+    @property
+    def mode(self) -> str:
+        return self.requests.mode
+
+    @property
+    def chunk_size(self) -> int | None:
+        return self.requests.chunk_size
+
+    @property
+    def latency_s(self) -> float:
+        return (self.ttft_ms + (self.output_len - 1) * self.tpot_ms) / 1000
+
+    @property
+    def tokens_per_s(self) -> float:
+        """Output tokens, from all GPUs of the replica."""
+        return self.batch * self.output_len / self.latency_s
+
+    @property
+    def tokens_per_s_per_gpu(self) -> float:
+        return self.tokens_per_s / self.deployment.gpus
+
+    @property
+    def cost_per_mtok(self) -> float | None:
+        """Dollars a million output tokens."""
+        return None if self.price is None else 1e6 * self.price / (3600 * self.tokens_per_s_per_gpu)
+
+    @property
+    def gpus_needed(self) -> int:
+        """For `users` requests at once, in whole replicas."""
+        return ceil_div(self.users or 1, self.batch) * self.deployment.gpus
+
+    @property
+    def overhead_ms(self) -> float:
+        """Of a decode step, the engine's fixed costs and `step_overhead_us`."""
+        engine_us = sum(op.time_us for op in self.decode.operations if op.group == "engine")
+        return (engine_us + self.requests.step_overhead_us) / 1000
+
+    @property
+    def fits(self) -> bool:
+        return self.memory.fits
+
+    @property
+    def low(self) -> float:
+        """With `high`, an 80% range, as factors on every time."""
+        return range_of(self._shares)[0]
+
+    @property
+    def high(self) -> float:
+        return range_of(self._shares)[1]
+
+    @property
+    def evidence(self) -> Evidence:
+        return weakest_of(self._shares)[0]
+
+    @property
+    def weakest(self) -> tuple[str, ...]:
+        """The operations that set `evidence`."""
+        return weakest_of(self._shares)[1]
+
+    @cached_property
+    def _shares(self) -> list[Operation]:
+        """The typical steps' operations, each with its share of the whole time in place of its own."""
+        phases = (self.prefill, self.prefill_share), (self.decode, 1 - self.prefill_share)
+        return [
+            replace(op, time_us=share * op.time_us / step.time_us)
+            for step, share in phases
+            for op in step.operations
+        ]

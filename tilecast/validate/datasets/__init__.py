@@ -1,0 +1,1 @@
+"""Recorded, saved and published timings."""

@@ -1,0 +1,82 @@
+"""Timings in the measurement format, as cases to fit and to score."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tilecast.hw_profiles import Gpu
+from tilecast.model.workloads import Attention
+from tilecast.tables.read import Row, read_rows
+from tilecast.validate.fit.solver import Case
+
+RECORDED = Path(__file__).parents[1] / "recorded"
+FEW_QUERY_TOKENS = 16
+STEP_WEIGHT = 2.0  # steps are few, and they are what most users ask about
+# These come from a second harness and other cards. They are fewer, so they weigh more. Our own harness has
+# slightly quicker element-wise kernels, so its steps are only scored.
+SECOND_HARNESS = [RECORDED / "h100-sxm" / f"{name}.csv" for name in ("attention", "gemm", "model")]
+SECOND_HARNESS_WEIGHT = 2.0
+REQUEST_TIMES = {"ttft_ms": 1e3, "tpot_ms": 1e3, "latency_s": 1e6}  # with each one's microseconds
+
+
+class Elapsed(NamedTuple):
+    time_us: float
+
+
+def request_time(row: Row, key: str) -> tuple[Callable[[Gpu], Elapsed], float]:
+    """How to predict one of a request's times, and its measurement in microseconds."""
+    unit_us = REQUEST_TIMES[key]
+    return lambda gpu: Elapsed(getattr(row.predict(gpu), key) * unit_us), row.measured[key] * unit_us
+
+
+def recorded_cases() -> list[Case]:
+    return [
+        replace(case, weight=case.weight * SECOND_HARNESS_WEIGHT)
+        if path in SECOND_HARNESS
+        else replace(case, fitted=not case.label.endswith("step"))
+        for path in sorted(RECORDED.glob("*/*.csv"))
+        for case in cases_of(read_rows(path))
+    ]
+
+
+def cases_of(rows: Iterable[Row]) -> list[Case]:
+    """The rows that hold a measured time."""
+    return [_case(row, row.gpu) for row in rows if row.gpu and "time_us" in row.measured]
+
+
+def folder_cases(folder: Path, **readers: Callable[[Row, Gpu], Iterable[Case]]) -> Iterator[Case]:
+    """Each reader's cases, from the timed rows of the table of its name, if the folder has one."""
+    for name, reader in readers.items():
+        if (path := folder / f"{name}.csv").is_file():
+            for row in read_rows(path):
+                if row.gpu and "time_us" in row.measured:
+                    yield from reader(row, row.gpu)
+
+
+def _case(row: Row, gpu: Gpu) -> Case:
+    label, fold = _label_and_fold(row.arguments, row.predict(gpu))
+    weight = STEP_WEIGHT if "model" in row.arguments else 1.0
+    return Case(gpu.name, row.predict, row.measured["time_us"], label, fold, weight=weight)
+
+
+def _label_and_fold(arguments: Mapping[str, Any], result: Any) -> tuple[str, str]:
+    """A model, a head layout or a weight's shape leaves the fit whole, to be predicted as a new one is."""
+    if "model" in arguments:
+        return f"{result.phase} step", str(arguments["model"])
+    work = result.workload
+    if isinstance(work, Attention):
+        return f"{result.impl} {_use(work)}", f"{work.q_heads}/{work.kv_heads}x{work.head_dim}"
+    return f"{result.impl} GEMM, {work.kind}", f"{work.n}x{work.k}"
+
+
+def _use(work: Attention) -> str:
+    if work.phase == "backward":
+        return "backward"
+    if work.window:
+        return "sliding window" if work.q_len > 1 else "sliding-window decode"
+    if work.q_len == 1:
+        return "decode"
+    if work.q_len == work.kv_len:
+        return "prefill"
+    return "several query tokens" if work.q_len <= FEW_QUERY_TOKENS else "chunked prefill"

@@ -1,0 +1,75 @@
+"""Other people's timings of GEMMs, expert layers and collectives, and the quirks of each source."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from tilecast.hw_profiles import Gpu
+from tilecast.model.dtypes import ELEMENT_BYTES
+from tilecast.model.estimate import Estimate
+from tilecast.tables.read import Row
+from tilecast.validate.datasets.cases import folder_cases
+from tilecast.validate.fit.solver import Case
+
+SHORT_US = 30  # below this, a source's way of timing weighs as much as the kernel
+SHORT_WEIGHT = 0.5
+IN_MODEL_WEIGHT = 25.0  # TraceLens has few rows, but MI300X's only ones with cold weights
+AIC_WEIGHT_COPIES = 6  # aiconfigurator cycles through these and never flushes L2
+HOST_TIMED_FLOOR_US = 300  # llmcompass times from the host, which adds about 30 us
+
+# These are scored, but steer no constant, for the reason given.
+GEMM_QUIRKS = {
+    "aic-vllm": "weights never set, so less power drawn",
+    "vidur": "dummy weights",
+    "aiter-tuned": "best of a search; fp8 is block-scaled",
+}
+
+
+def product_cases(folder: Path) -> Iterator[Case]:
+    """Every usable row of the folder's gemm.csv, moe.csv and collectives.csv."""
+    return folder_cases(folder, gemm=_gemm, moe=_experts, collectives=_collective)
+
+
+def _gemm(row: Row, gpu: Gpu) -> Iterator[Case]:
+    source, dtype, time_us = row.cells["source"], row.arguments["dtype"], row.measured["time_us"]
+    n, k = row.arguments["n"], row.arguments["k"]
+    quirk = GEMM_QUIRKS.get(source)
+    if source == "llmcompass" and time_us < HOST_TIMED_FLOOR_US:
+        return
+    if source.startswith("aic-"):
+        if dtype == "fp8":
+            quirk = "with the activations' quantisation"
+        if time_us < SHORT_US and AIC_WEIGHT_COPIES * n * k * ELEMENT_BYTES[dtype] < gpu.l2_capacity:
+            row = row.with_arguments(cache="warm")
+    label = f"GEMM {dtype}, {source}" + (f" ({quirk})" if quirk else "")
+    case = _case(row, gpu, label, fold=f"{n} x {k}", fitted=not quirk)
+    yield replace(case, weight=IN_MODEL_WEIGHT) if source.startswith("tracelens") else _by_length(case)
+
+
+def _experts(row: Row, gpu: Gpu) -> Iterator[Case]:
+    layer = " ".join(str(row.arguments[name]) for name in ("hidden", "inter", "experts", "tp"))
+    case = _case(row, gpu, f"MoE, {row.cells['source']}", fold=layer)
+    if row.cells["source"] == "aiter-tuned":
+        case = replace(case, predict=lambda gpu: _without_the_sort(row.predict(gpu)))
+    yield _by_length(case)
+
+
+def _without_the_sort(layer: Estimate) -> Estimate:
+    """AITER's tuner times a layer whose tokens are already sorted."""
+    sort, *rest = layer.launches
+    return replace(layer, launches=tuple(rest), time_us=layer.time_us - sort.time_us)
+
+
+def _collective(row: Row, gpu: Gpu) -> Iterator[Case]:
+    label = f"{row.arguments['op']}, {row.cells['source']}"
+    yield _case(row, gpu, label, fold=f"{row.arguments['bytes']:020}")
+
+
+def _case(row: Row, gpu: Gpu, label: str, fold: str, fitted: bool = True) -> Case:
+    return Case(gpu.name, row.predict, row.measured["time_us"], label, fold, "published", fitted)
+
+
+def _by_length(case: Case) -> Case:
+    if case.measured_us >= SHORT_US:
+        return case
+    return replace(case, label=f"{case.label}, under {SHORT_US} us", weight=SHORT_WEIGHT)

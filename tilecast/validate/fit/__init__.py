@@ -1,0 +1,1 @@
+"""Fit constants to timings: the built-in profiles', or a user's."""

@@ -1,0 +1,1 @@
+"""Time kernels and read counters on the GPU in this machine."""

@@ -1,0 +1,95 @@
+"""Write a refit's errors into the accuracy page, between its markers."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from tilecast import plots
+from tilecast.errors import InputError
+from tilecast.files import read_text, write_text
+from tilecast.tables.read import read_rows
+from tilecast.validate.datasets.cases import RECORDED
+from tilecast.validate.fit.refit import Refit
+from tilecast.validate.scores.accuracy import Scored, coverage, scores
+from tilecast.validate.scores.counters import counter_scores
+
+LEAST_ROWS = 5
+
+
+def rewrite(page: Path, result: Refit) -> None:
+    """Sections for which this refit had no timings stay as they are."""
+    text = read_text(page)
+    own = [row for row in result.scored if row.case.evidence == "measured"]
+    published = [row for row in result.scored if row.case.evidence == "published"]
+    steering = {row.case.label for row in published if row.case.fitted and row.case.weight >= 1}
+    sections = {
+        "measured": _errors(own),
+        "published": _errors([row for row in published if row.case.label in steering]),
+        "others": _errors([row for row in published if row.case.label not in steering]),
+        "ranges": _ranges(own),
+        "counters": _counters(),
+    }
+    for name, section in sections.items():
+        found = re.search(f"<!-- {name} -->\n(.*?)<!-- /{name} -->", text, re.DOTALL)
+        if not found:
+            raise InputError(f"`page`: {page} has no <!-- {name} --> section")
+        if section:
+            text = text[: found.start(1)] + section + text[found.end(1) :]
+    write_text(page, text)
+    if own:
+        _plot(own, page.parent / "images" / "accuracy.png")
+
+
+def _errors(scored: Sequence[Scored]) -> str:
+    header = ("GPU", "timings", "rows", "error %", "bias %", "rated roofline %", "fitted roofline %")
+    rows = [
+        (line.gpu, line.label, line.rows, f"**{line.error_pct:.1f}**", f"{line.bias_pct:+.1f}", *baselines)
+        for line in scores(scored)
+        if line.rows >= LEAST_ROWS
+        for baselines in [(line.rated_roofline_pct, line.fitted_roofline_pct)]
+    ]
+    return _table(header, rows)
+
+
+def _ranges(own: Sequence[Scored]) -> str:
+    rows = []
+    for gpu in sorted({row.case.gpu for row in own}):
+        inside, width = coverage([row for row in own if row.case.gpu == gpu])
+        rows.append((gpu, 100 * inside, 100 * width))
+    return _table(("GPU", "timings inside the range %", "median width, % of the time"), rows)
+
+
+def _counters() -> str:
+    readings = [row for path in sorted(RECORDED.glob("*/counters*.csv")) for row in read_rows(path)]
+    header = (
+        "GPU",
+        "kernel",
+        "rows",
+        "HBM reads %",
+        "L2 bytes %",
+        "SRAM bytes %",
+        "blocks right %",
+        "occupancy right %",
+    )
+    return _table(header, [vars(score).values() for score in counter_scores(readings)])
+
+
+def _table(header: Sequence[str], rows: Sequence[Iterable[object]]) -> str:
+    def cell(value: object) -> str:
+        return "-" if value is None else f"{value:.1f}" if isinstance(value, float) else str(value)
+
+    lines = [header, ["---"] * len(header), *rows] if rows else []
+    return "".join(f"| {' | '.join(map(cell, line))} |\n" for line in lines)
+
+
+def _plot(own: Sequence[Scored], path: Path) -> None:
+    # A label starts with its kernel's name, and a step's ends with "step".
+    kernels = ["model step" if row.case.label.endswith("step") else row.case.label.split()[0] for row in own]
+    figure = plots.predicted_against_measured(
+        [row.held_out_us for row in own],
+        [row.case.measured_us for row in own],
+        kernels,
+        [row.case.gpu for row in own],
+        subtitle="Each row is predicted by a fit that left out its head layout, weight shape or model",
+    )
+    plots.save(figure, path)
