@@ -15,7 +15,6 @@ from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeAlias, get_type_hints
-from unittest import mock
 
 from tilecast.kernels.language import cuda
 
@@ -113,13 +112,14 @@ def cached_cubin(kernel: Kernel, dtype: str, capability: Capability) -> bytes:
 
 @functools.cache
 def _compile(kernel: Kernel, capability: Capability) -> str:
-    bounds = (kernel.threads, kernel.blocks_per_sm)
+    bounds, ask_gpu = (kernel.threads, kernel.blocks_per_sm), cuda.dispatcher.get_current_device
     # numba asks the machine's GPU what to compile device functions for, and there may be none.
-    target = SimpleNamespace(compute_capability=capability)
-    with mock.patch("numba.cuda.dispatcher.get_current_device", return_value=target):
-        return str(
-            cuda.compile_ptx(kernel.function, kernel.signature, cc=capability, launch_bounds=bounds)[0]
-        )
+    cuda.dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
+    try:
+        ptx, _ = cuda.compile_ptx(kernel.function, kernel.signature, cc=capability, launch_bounds=bounds)
+    finally:
+        cuda.dispatcher.get_current_device = ask_gpu
+    return str(ptx)
 
 
 @functools.cache
