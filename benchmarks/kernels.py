@@ -53,7 +53,7 @@ def contests(gpu: Gpu) -> Iterator[Contest]:
         ]
 
     yield Contest("mma.sync prefill", prefills("mma"), ("fa2",), 0.95)
-    if gpu.architecture == "hopper":
+    if gpu.has("wgmma"):
         yield Contest("Hopper prefill", prefills("wgmma"), ("cudnn",), 0.85)
     yield Contest(
         "decode", decodes((1, 8, 32, 128), (32, 8), (32, 32), (64, 8), (8, 1)), ("fa2", "cudnn"), 1.0

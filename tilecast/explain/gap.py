@@ -37,6 +37,7 @@ def gap(estimate: Estimate) -> list[Term]:
         Term("other work and stalls, not overlapped", left_us - idle_us),
         Term("launch cost", busy.launch),
         *(Term(timed.launch.kernel, timed.time_us) for timed in estimate.launches if timed not in own),
+        Term("graph replay", estimate.host_us),
         Term(POWER_LIMIT, estimate.throttle_us),
     ]
     return _summed(terms)

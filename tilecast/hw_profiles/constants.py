@@ -1,8 +1,10 @@
-"""The fitted constants, of a GPU and of a kernel family. Each field's limits are its physical bounds."""
+"""The fitted constants of a GPU, a kernel family and a host. Each field's limits are its physical bounds."""
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from tilecast.errors import unknown
 
 Evidence = Literal["measured", "published", "extrapolated"]
 
@@ -11,6 +13,13 @@ class Table(BaseModel):
     """A table of a profile: immutable, finite, and with no stray key."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_stray_key(cls, keys: Any) -> Any:
+        if isinstance(keys, dict) and (stray := keys.keys() - cls.model_fields.keys()):
+            raise unknown("key", min(stray), cls.model_fields)
+        return keys
 
 
 def _within(low: float, high: float, meaning: str, default: Any = ...) -> Any:
@@ -52,6 +61,14 @@ class KernelConstants(Table):
     setup_us: float = _within(0, 100, "paid once a launch, beyond the GPU's launch gap", 0.0)
     link_efficiency: float = _within(0.1, 1, "share of the rated link bandwidth that carries data", 1.0)
     hop_latency_us: float = _within(0, 50, "one exchange between GPUs", 0.0)
+
+
+class HostCosts(Table):
+    """Time that an engine's host keeps the GPU waiting, beyond the GPU's own launch gap."""
+
+    layer_us: float | None = _within(0, 120, "in a step, for each layer", None)
+    sequence_us: float | None = _within(0, 120, "in a step, for each sequence", None)
+    graph_launch_us: float | None = _within(0, 120, "launching a lone attention call's graph", None)
 
 
 class Accuracy(Table):

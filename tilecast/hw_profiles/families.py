@@ -24,9 +24,9 @@ def leader_of(family: str) -> str:
 
 def fitted_on(family: str, architecture: str) -> str:
     """The architecture whose constants the family uses here: this one, or else its nearest relative."""
-    fitted = [name for name in _families()[family] if name in ARCHITECTURES]
-    nearest_first = (architecture, *ARCHITECTURES[architecture].relatives, *fitted)
-    return next(name for name in nearest_first if name in fitted)
+    return ARCHITECTURES[architecture].nearest(
+        [name for name in _families()[family] if name in ARCHITECTURES]
+    )
 
 
 def kernel_constants(architecture: str) -> dict[str, dict[str, float]]:

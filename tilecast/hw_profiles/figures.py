@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel, ValidationError
-
 from tilecast.errors import InputError, unknown
-from tilecast.hw_profiles.constants import KernelConstants, Measured
+from tilecast.hw_profiles.constants import Measured
+from tilecast.hw_profiles.engine import ENGINES
+from tilecast.hw_profiles.reading import checked
 from tilecast.hw_profiles.schema import CHIP_RATES, Gpu
 from tilecast.hw_profiles.units import NUMBER, Dimension
 
@@ -67,18 +67,18 @@ def amend(gpu: Gpu, changes: Mapping[str, Any]) -> Gpu:
     fields = {name: getattr(gpu, name) for name in Gpu.model_fields}
     fields |= {name: value for name, value in changes.items() if name in RATED or name not in DIMENSIONS}
     loose = {name: value for name, value in changes.items() if name in Measured.model_fields}
-    fields["measured"] = dict(gpu.measured) | _table(changes, "measured") | loose
-    fields["kernels"] = dict(gpu.kernels)
-    for family in (families := _table(changes, "kernels")):
-        if family not in gpu.kernels:
-            raise unknown("kernel family", family, gpu.kernels)
-        fields["kernels"][family] = gpu.kernels[family].model_dump(exclude_unset=True) | _table(
-            families, family
-        )
+    fields["measured"] = dict(gpu.measured) | table_in(changes, "measured") | loose
+    for group, what, known in (("kernels", "kernel family", gpu.kernels), ("host", "engine", ENGINES)):
+        fields[group] = tables = dict(getattr(gpu, group))
+        for name in (changed := table_in(changes, group)):
+            if name not in known:
+                raise unknown(what, name, known)
+            before = tables[name].model_dump(exclude_unset=True) if name in tables else {}
+            tables[name] = before | table_in(changed, name)
     if "smem_per_sm" in changes and "smem_per_block" not in changes:  # a block may use what the SM gains
         size = _parse("smem_per_sm", changes["smem_per_sm"], RATED["smem_per_sm"])
         fields["smem_per_block"] = size - (gpu.smem_per_sm - gpu.smem_per_block)
-    amended = checked(fields)
+    amended = checked(Gpu, fields)
     for name, (per_sm, clock, dimension) in CHIP_RATES.items():
         if name in changes:
             rate = _parse(name, changes[name], dimension)
@@ -86,24 +86,6 @@ def amend(gpu: Gpu, changes: Mapping[str, Any]) -> Gpu:
                 raise InputError(f"{name} must be positive, not {changes[name]}")
             amended = amend(amended, {per_sm: rate / (amended.sms * getattr(amended, clock))})
     return amended
-
-
-def checked(fields: Mapping[str, Any]) -> Gpu:
-    """The GPU with these fields, or one short error about the first that is wrong."""
-    try:
-        return Gpu.model_validate(fields)
-    except ValidationError as invalid:
-        error = min(invalid.errors(), key=lambda error: error["type"] != "extra_forbidden")
-    path = [str(part) for part in error["loc"]]
-    if error["type"] == "extra_forbidden":
-        tables: dict[str, type[BaseModel]] = {"measured": Measured, "kernels": KernelConstants}
-        known = (
-            tables[path[0]].model_fields if path[0] in tables else [*Gpu.model_fields, *DIMENSIONS, "base"]
-        )
-        raise unknown("key", path[-1], known)
-    cause = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
-    cause = cause.replace("greater than 0", "positive")
-    raise InputError(f"{'.'.join(path)}: {cause}")
 
 
 def _value(gpu: Gpu, name: str) -> float:
@@ -118,7 +100,7 @@ def _parse(name: str, figure: object, dimension: Dimension) -> float:
         raise InputError(f"{name}: {error}") from None
 
 
-def _table(tables: Mapping[str, Any], name: str) -> dict[str, Any]:
+def table_in(tables: Mapping[str, Any], name: str) -> dict[str, Any]:
     table = tables.get(name, {})
     if not isinstance(table, dict):
         raise InputError(f"{name} must be a table of keys, such as [{name}]")

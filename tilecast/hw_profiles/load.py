@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from tilecast.errors import InputError, unknown
-from tilecast.files import read_text
 from tilecast.hw_profiles import families
 from tilecast.hw_profiles.architectures import ARCHITECTURES
-from tilecast.hw_profiles.figures import DIMENSIONS, amend, checked, override
+from tilecast.hw_profiles.constants import KernelConstants
+from tilecast.hw_profiles.engine import builtin_engine
+from tilecast.hw_profiles.figures import DIMENSIONS, amend, override, table_in
+from tilecast.hw_profiles.reading import checked, is_path, read_profile
 from tilecast.hw_profiles.schema import Gpu
 
-FORMAT_VERSION = 1
 GPU_FOLDER = Path(__file__).parent / "gpus"
 
 # Short forms, and what is left of the names that nvidia-smi and amd-smi print.
@@ -34,6 +35,13 @@ _ALIASES = {
 }
 _BRANDS = {"nvidia", "amd", "geforce", "instinct", "radeon", "oam"}
 _DATASHEET = ("architecture", "sms", "clock", "hbm_capacity", "hbm_bandwidth")
+# The first release's kernel families for host time, and whose cost each now is.
+HOST_FAMILIES = {
+    "step-layer": ("layer_us", ("vllm", "sglang")),
+    "step-sequence": ("sequence_us", ("vllm", "sglang")),
+    "vllm-replay": ("graph_launch_us", ("vllm",)),
+    "sglang-replay": ("graph_launch_us", ("sglang",)),
+}
 
 GpuLike = Gpu | str | Path
 
@@ -44,8 +52,9 @@ def load_gpu(gpu: GpuLike, overrides: Mapping[str, str | float] | None = None) -
         name = _builtin_name(gpu) if isinstance(gpu, str) else None
         if name:
             gpu = _builtin(name)
-        elif _is_path(gpu):
-            gpu = _from_file(Path(gpu))
+        elif is_path(gpu):
+            path = Path(gpu)
+            gpu = read_profile(path, lambda keys: _from_keys({"name": path.stem} | keys))
         else:
             raise _unknown_gpu(str(gpu))
     return override(gpu, overrides) if overrides else gpu
@@ -62,10 +71,6 @@ def _builtin_name(text: str) -> str | None:
     return name if name in gpu_names() else _ALIASES.get(name)
 
 
-def _is_path(gpu: str | Path) -> bool:
-    return isinstance(gpu, Path) or gpu.lower().endswith(".toml") or "/" in gpu or "\\" in gpu
-
-
 def _unknown_gpu(name: str) -> InputError:
     return unknown("GPU", name, ["h100", "a100", *gpu_names()])
 
@@ -76,27 +81,12 @@ def _builtin(name: str) -> Gpu:
     del keys["format_version"]
     keys |= {"name": name, "accuracy": families.accuracy(name)}
     if "base" not in keys:
-        return checked(keys | {"kernels": families.kernel_constants(keys["architecture"])})
+        return checked(Gpu, keys | {"kernels": families.kernel_constants(keys["architecture"])})
     base = _builtin(keys.pop("base"))
     return amend(base, keys | {"sources": base.sources | keys.get("sources", {})})
 
 
-def _from_file(path: Path) -> Gpu:
-    text = read_text(path)
-    try:
-        return _from_keys({"name": path.stem} | tomllib.loads(text))
-    except (InputError, tomllib.TOMLDecodeError) as error:
-        raise InputError(f"{path}: {error}") from None
-    except RecursionError:
-        raise InputError(f"{path}: values are nested too deeply for a GPU profile") from None
-
-
 def _from_keys(keys: dict[str, Any]) -> Gpu:
-    version = keys.pop("format_version", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
-        raise InputError(
-            f"format_version is {version!r}, but this tilecast reads {FORMAT_VERSION}; upgrade it"
-        )
     known = [*Gpu.model_fields, *DIMENSIONS, "base"]
     if stray := [key for key in keys if key not in known]:
         raise unknown("key", stray[0], known)
@@ -108,9 +98,23 @@ def _from_keys(keys: dict[str, Any]) -> Gpu:
     base = _base_of(keys)
     keys.pop("base", None)
     if keys.get("architecture", base.architecture) != base.architecture:
-        base = checked(dict(base) | {"kernels": families.kernel_constants(keys["architecture"])})
+        base = checked(Gpu, dict(base) | {"kernels": families.kernel_constants(keys["architecture"])})
     lender = "" if "measured" in keys else base.name
-    return amend(base, {"title": "", "sources": {}, "accuracy": {}, "borrowed_from": lender} | keys)
+    blank = {"title": "", "sources": {}, "accuracy": {}, "borrowed_from": lender}
+    return amend(_with_host_families(base, keys), blank | keys)
+
+
+def _with_host_families(gpu: Gpu, keys: dict[str, Any]) -> Gpu:
+    """Move the tables in which the first release kept host costs from `keys` to the GPU's `host`."""
+    kernels = table_in(keys, "kernels")
+    for family in HOST_FAMILIES.keys() & kernels.keys():
+        (cost, engines), constants = HOST_FAMILIES[family], checked(KernelConstants, kernels.pop(family))
+        for name in engines:
+            # Only these two constants moved a launch that did no work.
+            given = "setup_us" in constants.model_fields_set
+            setup_us = constants.setup_us if given else builtin_engine(name).host_us(gpu, cost)
+            gpu = amend(gpu, {"host": {name: {cost: setup_us + constants.block_latency_us}}})
+    return gpu
 
 
 def _base_of(keys: Mapping[str, Any]) -> Gpu:

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
-from tilecast.hw_profiles.architectures import ARCHITECTURES, Architecture
-from tilecast.hw_profiles.constants import Accuracy, KernelConstants, Measured, Table
+from tilecast.hw_profiles.architectures import ARCHITECTURES, Architecture, Capability
+from tilecast.hw_profiles.constants import Accuracy, HostCosts, KernelConstants, Measured, Table
 from tilecast.hw_profiles.units import BANDWIDTH, CAPACITY, FLOP_RATE, FREQUENCY, NUMBER, POWER, Dimension
 
 Count = Annotated[int, NUMBER, BeforeValidator(NUMBER.parse), Field(le=2**20)]
@@ -79,6 +79,7 @@ class Gpu(Table):
 
     measured: Measured
     kernels: dict[str, KernelConstants] = Field(default_factory=dict)  # by family
+    host: dict[str, HostCosts] = Field(default_factory=dict)  # by engine, in place of its file's
     # By family and kind of workload. Empty once a figure changes.
     accuracy: dict[str, dict[str, Accuracy]] = Field(default_factory=dict)
     borrowed_from: str = ""  # the GPU that lent its efficiencies, if this one has none of its own
@@ -95,7 +96,9 @@ class Gpu(Table):
     @cached_property
     def _fingerprint(self) -> int:
         figures = (getattr(self, name) for name in type(self).model_fields)
-        return hash((*(f for f in figures if not isinstance(f, dict)), *self.kernels.values()))
+        return hash(
+            (*(f for f in figures if not isinstance(f, dict)), *self.kernels.values(), *self.host.values())
+        )
 
     @property
     def label(self) -> str:
@@ -104,6 +107,9 @@ class Gpu(Table):
     @property
     def arch(self) -> Architecture:
         return ARCHITECTURES[self.architecture]
+
+    def has(self, capability: Capability) -> bool:
+        return capability in ARCHITECTURES[self.architecture].capabilities
 
     @property
     def tensor_clock(self) -> float:

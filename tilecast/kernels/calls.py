@@ -161,7 +161,7 @@ def _pick(
         kv_len = math.ceil(kv_len / KEY_GRANULE) * KEY_GRANULE
     phase = "decode" if q_len == 1 else "prefill"
     work = Attention(
-        (Sequences(batch, kv_len),), q_heads, kv_heads, head_dim, head_dim, q_len, phase, bool(causal)
+        (Sequences(batch, q_len, kv_len),), q_heads, kv_heads, head_dim, head_dim, phase, bool(causal)
     )
     return pick_attention(work, gpu, _choice(impl, tiles, splits))
 

@@ -1,18 +1,18 @@
 """The predictions for one call, with the arguments and defaults of the commands that share their names."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable
 
-from tilecast.errors import InputError, require_choice, require_sizes
-from tilecast.hw_profiles import GpuLike, load_gpu
+from tilecast.errors import require_choice, require_sizes
+from tilecast.hw_profiles import EngineLike, GpuLike, load_engine, load_gpu
 from tilecast.model.dtypes import parse_dtype
 from tilecast.model.estimate import Estimate
 from tilecast.model.launch import ceil_div
 from tilecast.model.predict import predict
 from tilecast.model.schedules.choice import KernelChoice
+from tilecast.model.sequences import read_sequences
 from tilecast.model.timing.occupancy import Occupancy, occupancy_of
-from tilecast.model.workloads import Attention, Collective, Experts, Gemm, Sequences
+from tilecast.model.workloads import Attention, Collective, Experts, Gemm
 
 
 def attention(
@@ -25,6 +25,7 @@ def attention(
     v_head_dim: int | None = None,
     q_len: int | None = None,
     kv_len: int | None = None,
+    q_lens: Iterable[int] | None = None,
     kv_lens: Iterable[int] | None = None,
     causal: bool = False,
     window: int = 0,
@@ -32,7 +33,7 @@ def attention(
     dtype: str = "bf16",
     kv_dtype: str | None = None,
     impl: str | None = None,
-    engine: str | None = None,
+    engine: EngineLike | None = None,
     cache: str = "cold",
     page_size: int | None = None,
     splits: int | None = None,
@@ -44,10 +45,8 @@ def attention(
     regs: int | None = None,
     tile_order: str | None = None,
 ) -> Estimate:
-    """One attention call. `kv_lens` gives each sequence of an uneven batch its own length."""
-    sequences = _sequences(batch, q_len if kv_len is None and kv_lens is None else kv_len, kv_lens)
-    if q_len is None:
-        q_len = min(run.kv_len for run in sequences) if phase in ("prefill", "backward") else 1
+    """One attention call. `q_lens` and `kv_lens` give each sequence its own new tokens and keys."""
+    sequences = read_sequences(batch, q_len, kv_len, q_lens, kv_lens, packed=phase in ("prefill", "backward"))
     dtype = parse_dtype(dtype)
     workload = Attention(
         sequences,
@@ -55,15 +54,24 @@ def attention(
         q_heads if kv_heads is None else kv_heads,
         head_dim,
         head_dim if v_head_dim is None else v_head_dim,
-        q_len,
-        phase or ("decode" if q_len == 1 else "prefill"),
+        phase or ("decode" if all(run.q_len == 1 for run in sequences) else "prefill"),
         causal,
         window,
         dtype,
         parse_dtype(kv_dtype, "kv_dtype") if kv_dtype else dtype,
     )
     choice = KernelChoice(
-        impl, engine, page_size, splits, split_policy, block_m, block_n, stages, warps, regs, tile_order
+        impl,
+        load_engine(engine),
+        page_size,
+        splits,
+        split_policy,
+        block_m,
+        block_n,
+        stages,
+        warps,
+        regs,
+        tile_order,
     )
     return predict(workload, load_gpu(gpu), choice, is_warm(cache))
 
@@ -75,14 +83,15 @@ def mla(
     latent_dim: int = 512,
     rope_dim: int = 64,
     batch: int | None = None,
-    q_len: int = 1,
+    q_len: int | None = None,
     kv_len: int | None = None,
+    q_lens: Iterable[int] | None = None,
     kv_lens: Iterable[int] | None = None,
     phase: str = "decode",
     dtype: str = "bf16",
     kv_dtype: str | None = None,
     impl: str | None = None,
-    engine: str | None = None,
+    engine: EngineLike | None = None,
     cache: str = "cold",
     page_size: int | None = None,
     splits: int | None = None,
@@ -94,19 +103,18 @@ def mla(
     require_choice("phase", phase, ("decode", "prefill"))
     dtype = parse_dtype(dtype)
     workload = Attention(
-        _sequences(batch, kv_len, kv_lens),
+        read_sequences(batch, q_len, kv_len, q_lens, kv_lens, packed=phase == "prefill" and kv_len is None),
         q_heads,
         1,
         latent_dim + rope_dim,
         latent_dim,
-        q_len,
         phase,
         causal=True,
         dtype=dtype,
         kv_dtype=parse_dtype(kv_dtype, "kv_dtype") if kv_dtype else dtype,
         latent=True,
     )
-    choice = KernelChoice(impl, engine, page_size, splits, split_policy)
+    choice = KernelChoice(impl, load_engine(engine), page_size, splits, split_policy)
     return predict(workload, load_gpu(gpu), choice, is_warm(cache))
 
 
@@ -168,20 +176,3 @@ def occupancy(*, gpu: GpuLike, threads: int, regs: int = 0, smem_bytes: int = 0)
 def is_warm(cache: str) -> bool:
     require_choice("cache", cache, ("cold", "warm"))
     return cache == "warm"
-
-
-def _sequences(batch: int | None, kv_len: int | None, kv_lens: Iterable[int] | None) -> tuple[Sequences, ...]:
-    if kv_lens is None:
-        if kv_len is None:
-            raise InputError("give `kv_len`, or `kv_lens` for an uneven batch")
-        return (Sequences(1 if batch is None else batch, kv_len),)
-    if kv_len is not None:
-        raise InputError("give `kv_len` or `kv_lens`, not both")
-    lengths = Counter(kv_lens)
-    if not lengths:
-        raise InputError("`kv_lens` must hold at least one length")
-    if batch not in (None, lengths.total()):
-        raise InputError(
-            f"`batch` is {batch}, but `kv_lens` holds {lengths.total()} lengths; leave `batch` out"
-        )
-    return tuple(Sequences(count, length) for length, count in lengths.items())

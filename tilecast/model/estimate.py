@@ -6,11 +6,13 @@ from functools import cached_property
 from typing import Protocol
 
 from tilecast.hw_profiles import Evidence, Gpu
+from tilecast.model.launch import Blocks, Launch
 from tilecast.model.resources import Bound, Busy, Traffic
 from tilecast.model.result import Result
-from tilecast.model.timing.core import TimedLaunch
+from tilecast.model.timing.core import TimedLaunch, time_launch
 
 WEAKEST_FIRST: tuple[Evidence, ...] = ("extrapolated", "published", "measured")
+IDLE = Launch("none", "elementwise", 32, 0, 0, (Blocks.alike(1, 0),), ())  # the `main` of host work
 
 
 class Workload(Protocol):
@@ -38,6 +40,7 @@ class Estimate(Result):
     ideal_us: float  # useful FLOPs or unavoidable bytes at rated peaks
     evidence: Evidence
     throttle_us: float = 0.0  # of time_us, what the power limit adds
+    host_us: float = 0.0  # of time_us, for which the GPU waits for an engine's host
 
     @property
     def flops(self) -> float:
@@ -45,7 +48,7 @@ class Estimate(Result):
 
     @cached_property
     def main(self) -> TimedLaunch:
-        return main_launch(self.launches)
+        return main_launch(self.launches or (time_launch(IDLE, self.gpu),))
 
     @cached_property
     def traffic(self) -> Traffic:
@@ -53,7 +56,7 @@ class Estimate(Result):
 
     @cached_property
     def busy_us(self) -> Busy:
-        return Busy.total(timed.busy_us for timed in self.launches)
+        return Busy.total([Busy(launch=self.host_us), *(timed.busy_us for timed in self.launches)])
 
     @property
     def bound(self) -> Bound:

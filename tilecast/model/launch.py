@@ -100,3 +100,8 @@ def ceil_div(numerator: int, denominator: int) -> int:
 
 def round_up(size: int, granule: int) -> int:
     return ceil_div(size, granule) * granule
+
+
+def next_power_of_two(size: int) -> int:
+    """The least that holds `size`."""
+    return 1 << (size - 1).bit_length()

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tilecast.errors import InputError, require_choice, require_sizes
+from tilecast.hw_profiles import Engine
 from tilecast.model.dtypes import ELEMENT_BYTES, output_bytes
 from tilecast.model.routing import busiest_share, parse_routing, row_tiles
 
@@ -18,9 +19,10 @@ BACKWARD_FLOPS = 2.5  # five products against the forward pass's two
 
 
 class Sequences(NamedTuple):
-    """The sequences of a batch that have one length."""
+    """The sequences of a batch that each add `q_len` tokens, and then hold `kv_len`."""
 
     batch: int
+    q_len: int
     kv_len: int
 
 
@@ -33,7 +35,6 @@ class Attention:
     kv_heads: int
     head_dim: int
     v_head_dim: int
-    q_len: int = 1
     phase: str = "decode"
     causal: bool = False
     window: int = 0  # keys that a query sees, its own included; 0 is none
@@ -42,29 +43,32 @@ class Attention:
     latent: bool = False  # MLA: V is a slice of K's row, so the cache holds K alone
 
     batch: int = field(init=False, repr=False)
-    kv_len: int = field(init=False, repr=False)  # the longest sequence's
+    tokens: int = field(init=False, repr=False)  # new ones, of all sequences
+    q_len: int = field(init=False, repr=False)  # the most of any sequence
+    kv_len: int = field(init=False, repr=False)  # the same
     kv_bytes: float = field(init=False, repr=False)  # the keys and values that some query sees
 
     def __post_init__(self) -> None:
-        if not self.sequences:
-            raise InputError("`kv_lens` must hold at least one length")
-        require_sizes(q_heads=self.q_heads, kv_heads=self.kv_heads)
-        require_sizes(head_dim=self.head_dim, v_head_dim=self.v_head_dim)
+        require_sizes(
+            q_heads=self.q_heads, kv_heads=self.kv_heads, head_dim=self.head_dim, v_head_dim=self.v_head_dim
+        )
         require_sizes(0, window=self.window)
         require_choice("phase", self.phase, PHASES)
         if self.q_heads % self.kv_heads:
             raise InputError(f"`q_heads` ({self.q_heads}) must be a multiple of `kv_heads` ({self.kv_heads})")
-        sequences = longest = keys = 0
-        for batch, kv_len in self.sequences:
-            require_sizes(batch=batch, kv_len=kv_len, q_len=self.q_len)
-            if self.q_len > kv_len and self.masked:
+        count = tokens = most_tokens = longest = keys = 0
+        for run in self.sequences:
+            batch, q_len, kv_len = run
+            require_sizes(batch=batch, kv_len=kv_len, q_len=q_len)
+            if q_len > kv_len and self.masked:
                 raise InputError(
-                    f"with a mask, `q_len` ({self.q_len}) cannot exceed `kv_len` ({kv_len}), "
+                    f"with a mask, `q_len` ({q_len}) cannot exceed `kv_len` ({kv_len}), "
                     "which includes the new tokens"
                 )
-            sequences, longest = sequences + batch, max(longest, kv_len)
-            keys += batch * self.keys_seen(kv_len)
-        vars(self).update(batch=sequences, kv_len=longest, kv_bytes=keys * self.kv_heads * self.key_bytes)
+            count, tokens, keys = count + batch, tokens + batch * q_len, keys + batch * self.keys_seen(run)
+            most_tokens, longest = max(most_tokens, q_len), max(longest, kv_len)
+        kv_bytes = keys * self.kv_heads * self.key_bytes
+        vars(self).update(batch=count, tokens=tokens, q_len=most_tokens, kv_len=longest, kv_bytes=kv_bytes)
 
     @property
     def group(self) -> int:
@@ -84,7 +88,7 @@ class Attention:
 
     @property
     def flops(self) -> float:
-        scores = sum(batch * self._scores(kv_len) for batch, kv_len in self.sequences)
+        scores = sum(batch * self._scores(q_len, kv_len) for batch, q_len, kv_len in self.sequences)
         forward = 2.0 * self.q_heads * scores * (self.head_dim + self.v_head_dim)
         return forward * BACKWARD_FLOPS if self.phase == "backward" else forward
 
@@ -95,28 +99,32 @@ class Attention:
 
     @property
     def q_bytes(self) -> float:
-        return self.batch * self.q_len * self.q_heads * self.head_dim * ELEMENT_BYTES[self.dtype]
+        return self.tokens * self.q_heads * self.head_dim * ELEMENT_BYTES[self.dtype]
 
     @property
     def out_bytes(self) -> float:
-        return self.batch * self.q_len * self.q_heads * self.v_head_dim * output_bytes(self.dtype)
+        return self.tokens * self.q_heads * self.v_head_dim * output_bytes(self.dtype)
 
     @property
     def min_bytes(self) -> float:
         forward = self.q_bytes + self.kv_bytes + self.out_bytes
         return 2 * forward if self.phase == "backward" else forward  # each tensor and its gradient
 
-    def keys_seen(self, kv_len: int) -> int:
-        return min(kv_len, self.window + self.q_len - 1) if self.window else kv_len
+    def keys_seen(self, run: Sequences) -> int:
+        return min(run.kv_len, self.window + run.q_len - 1) if self.window else run.kv_len
 
-    def _scores(self, kv_len: int) -> int:
+    def query_tiles(self, block_m: int, pack: int = 1) -> int:
+        """The tiles of `block_m` rows that the batch fills in one head, or in `pack` heads side by side."""
+        return sum([batch * -(-q_len * pack // block_m) for batch, q_len, _ in self.sequences])
+
+    def _scores(self, q_len: int, kv_len: int) -> int:
         """Unmasked scores in one head of one sequence."""
         if not self.masked:
-            return self.q_len * kv_len
+            return q_len * kv_len
         reach = min(self.window or kv_len, kv_len)
-        first = kv_len - self.q_len + 1  # keys before and at the first query
+        first = kv_len - q_len + 1  # keys before and at the first query
         short = max(0, reach - first)  # queries that see fewer than `reach` keys
-        return self.q_len * reach - short * (short + 1) // 2
+        return q_len * reach - short * (short + 1) // 2
 
 
 @dataclass(frozen=True)
@@ -277,11 +285,11 @@ class Collective:
 
 
 @dataclass(frozen=True)
-class FixedCost:
-    """What a serving engine adds to a step `per` layer or sequence: host work, sampling and small kernels."""
+class HostWork:
+    """What an engine's host does while the GPU waits: scheduling, sampling and launching. It is no kernel."""
 
-    engine: str
-    per: str
+    engine: Engine
+    cost: str  # a field of HostCosts
 
     dtype = "fp32"
     flops = 0.0
@@ -289,4 +297,4 @@ class FixedCost:
 
     @property
     def kind(self) -> str:
-        return self.engine
+        return self.engine.name

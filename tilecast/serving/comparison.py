@@ -9,7 +9,7 @@ from tilecast.model.resources import RESOURCES
 from tilecast.model.result import Result
 from tilecast.readable import digits, dollars, duration, size
 from tilecast.serving.generation import Generation
-from tilecast.serving.search import MAX_BATCH, Targets
+from tilecast.serving.search import Targets
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,9 @@ def _limit(best: Generation, runs: Sequence[Generation], targets: Targets) -> st
         if best.batch == best.memory.max_batch:
             return "memory"
         return (
-            "the number of users" if best.batch == targets.users else f"the limit of {MAX_BATCH:,} sequences"
+            "the number of users"
+            if best.batch == targets.users
+            else f"the limit of {best.deployment.budget.max_seqs:,} sequences"
         )
     if missing := [run for run in larger if not targets.met_by(run)]:
         return _missed(missing[0], targets, with_figure=False)

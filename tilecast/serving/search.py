@@ -12,7 +12,6 @@ from tilecast.serving.generation import Generation
 from tilecast.serving.requests import Requests
 from tilecast.serving.server import Server
 
-MAX_BATCH = 1024  # the most sequences that an engine schedules by default
 MAX_STAGES = 16
 BATCH_TOLERANCE = 0.01  # the search for the largest batch stops this close to it
 
@@ -90,7 +89,7 @@ def _runs(server: Server, batches: Sequence[int], targets: Targets) -> list[Gene
     room = server.memory(1).max_batch
     if batches:
         return [server.run(batch) for batch in batches if batch <= room]
-    most = min(room, targets.users or room, MAX_BATCH * server.deployment.pp)
+    most = min(room, targets.users or room, server.deployment.budget.max_seqs * server.deployment.pp)
     ladder = sorted({*(2**power for power in range(most.bit_length())), most} - {0})
     runs = {batch: server.run(batch) for batch in ladder}
     low = max((batch for batch in ladder if targets.met_by(runs[batch])), default=0)

@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any
 
 from tilecast.errors import InputError
+from tilecast.hw_profiles.engine import ENGINES, load_engine
 from tilecast.model.dtypes import ELEMENT_BYTES, parse_dtype
 from tilecast.model.schedules import IMPLS
-from tilecast.model.schedules.choice import ENGINES, SPLIT_POLICIES, TILE_ORDERS
+from tilecast.model.schedules.choice import SPLIT_POLICIES, TILE_ORDERS
 from tilecast.model.workloads import PHASES, Attention
 from tilecast.tables.ranges import capped, items_of, parse_lengths, parse_numbers, refuse_grouping
 from tilecast.tables.values import parse_bytes, parse_keyword, parse_number, parse_switch, parse_whole
@@ -62,6 +63,10 @@ def parse_prices(text: str) -> dict[str, float]:
     return prices
 
 
+def _engine(text: str) -> str:
+    return str(load_engine(text.strip()) or "none")
+
+
 def _whole(name: str, help: str) -> Input:
     return Input(name, "N", parse_whole, help)
 
@@ -106,6 +111,13 @@ INPUTS = {
         _whole("rope_dim", "Width of the rotary part of MLA's key."),
         _whole("q_len", "New tokens of each sequence; 1, or none given, is decode."),
         _whole("kv_len", "Keys attended, the new tokens included."),
+        Input(
+            "q_lens",
+            "LENGTHS",
+            parse_lengths,
+            "New tokens of each sequence, such as 31x1,1x2k.",
+            listed=False,
+        ),
         Input("kv_lens", "LENGTHS", parse_lengths, "One uneven batch, such as 31x512,1x64k.", listed=False),
         _switch("causal", "Hide later keys from each query."),
         _whole("window", "Keys that a query sees, its own included; 0 is no window."),
@@ -139,7 +151,13 @@ INPUTS = {
     **_section(
         "Kernel",
         _keyword("impl", "The kernel library; by default the GPU's usual one.", tuple(IMPLS[Attention])),
-        _keyword("engine", "Add a serving engine's paging and fixed costs: {}.", ENGINES),
+        Input(
+            "engine",
+            "ENGINE",
+            _engine,
+            f"A serving engine: {', '.join(ENGINES)} or a TOML file.",
+            choices=ENGINES,
+        ),
         _keyword("cache", "cold, or warm if the same data was just read.", ("cold", "warm")),
         _whole("page_size", "Tokens in a page of the KV cache."),
         _whole("splits", "Pieces that the keys are cut into; by default the library's choice."),

@@ -54,7 +54,9 @@ LAUNCH: Keys = {
     **TRAFFIC,
 }
 SIMULATION: Keys = {
-    "simulated_us": lambda estimate: estimate.throttle_us + sum(one.time_us for one in simulated(estimate)),
+    "simulated_us": lambda estimate: (
+        estimate.throttle_us + estimate.host_us + sum(one.time_us for one in simulated(estimate))
+    ),
     "simulated_hbm_read_bytes": lambda estimate: sum(
         one.traffic.hbm_read_bytes for one in simulated(estimate)
     ),

@@ -112,8 +112,7 @@ def test_sparse_and_compressed_attention_read_few_rows():
 def test_a_query_sees_only_its_own_chunk():
     assert work(decode("llama-4-scout", gpu="h100", context=8192 + 100), "chunked attention").kv_len == 100
     step = prefill("llama-4-scout", gpu="h100", context=2 * 8192 + 100)
-    pieces = [op.estimate.workload for op in step.operations if op.name == "chunked attention"]
-    assert [(piece.batch, piece.q_len) for piece in pieces] == [(2, 8192), (1, 100)]
+    assert work(step, "chunked attention").sequences == ((2, 8192, 8192), (1, 100, 100))
 
 
 def test_fp8_is_weight_only_without_fp8_tensor_cores():

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import tilecast
 from tilecast import CannotLaunchError, InputError
+from tilecast.hw_profiles import load_engine
 from tilecast.model.predict import predict
 from tilecast.model.schedules.choice import KernelChoice
 
@@ -178,13 +179,16 @@ class TestEngines:
 
     def test_the_whole_call_writes_the_cache(self):
         launches = {timed.launch.kernel: timed for timed in call(engine="sglang", kv_len=4096).launches}
-        assert list(launches) == ["graph replay", "KV write", "tile scheduler", "split-KV forward", "combine"]
+        assert list(launches) == ["KV write", "tile scheduler", "split-KV forward", "combine"]
         assert launches["KV write"].traffic.l2_bytes == 2 * 8 * 256 * 2  # one token, read and written
 
     def test_a_model_step_pays_no_graph_replay_for_each_call(self):
         alone = call(engine="vllm", kv_len=4096)
-        in_graph = predict(alone.workload, alone.gpu, KernelChoice(engine="vllm", in_model_graph=True))
-        assert in_graph.launches == alone.launches[1:]
+        in_graph = predict(
+            alone.workload, alone.gpu, KernelChoice(engine=load_engine("vllm"), in_model_graph=True)
+        )
+        assert in_graph.launches == alone.launches
+        assert in_graph.time_us == pytest.approx(alone.time_us - alone.host_us) and alone.host_us > 1
 
     @pytest.mark.parametrize(("batch", "kv_heads", "copies"), [(4, 8, 3), (1, 8, 1), (4, 1, 1), (4, 32, 0)])
     def test_fa2_copies_to_regroup_query_heads(self, batch, kv_heads, copies):

@@ -4,8 +4,9 @@ import random
 import pytest
 
 import tilecast
+from tilecast.hw_profiles.architectures import ARCHITECTURES
 from tilecast.model.predict import predict
-from tilecast.model.schedules.gemm.tiles import LIBRARIES, Tile, choose_tile
+from tilecast.model.schedules.gemm.tiles import Tile, choose_tile
 from tilecast.model.workloads import Gemm
 
 FORMATS = [("bf16", "bf16"), ("fp8", "fp8"), ("int8", "int8"), ("fp4", "fp4"), ("fp32", "fp32")]
@@ -25,7 +26,7 @@ def gemm(m, n, k, gpu="h100", **options):
     ],
 )
 def test_tiles_are_those_that_cublas_picks(m, n, k, tile):
-    assert choose_tile(LIBRARIES["hopper"], 132, 160 * 256, 1, m, n, k // 64) == tile
+    assert choose_tile(ARCHITECTURES["hopper"].gemm, 132, 160 * 256, 1, m, n, k // 64) == tile
 
 
 def test_a_decode_product_streams_its_weight_once():

@@ -34,7 +34,7 @@ def test_rules_match_the_libraries_own_routines(request):
 
 
 def counts(kv_len, kv_heads=8, block_n=128, **choice):
-    work = Attention((Sequences(1, kv_len),), 64, kv_heads, 128, 128)
+    work = Attention((Sequences(1, 1, kv_len),), 64, kv_heads, 128, 128)
     grid = Grid.of(work, load_gpu("h100"), 128, block_n, packed=True)
     return list(split_counts(work, KernelChoice(**choice), grid, splits.unsplit))
 

@@ -127,7 +127,7 @@ def described(estimate: Estimate) -> tuple[str, str]:
         f"batch {work.batch:,}",
         f"{work.q_heads}/{work.kv_heads} heads of {work.head_dim}"
         + f"/{work.v_head_dim}" * (work.v_head_dim != work.head_dim),
-        counted(work.q_len, "new token"),
+        "up to " * (work.tokens < work.batch * work.q_len) + counted(work.q_len, "new token"),
         "up to " * (len(work.sequences) > 1) + counted(work.kv_len, "key"),
         f"window {work.window:,}" if work.window else "causal" * work.causal,
         work.dtype + f" with its cache in {work.kv_dtype}" * (work.kv_dtype != work.dtype),

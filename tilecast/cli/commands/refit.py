@@ -9,6 +9,8 @@ from tilecast.cli.render.terminal import note, print_table
 from tilecast.errors import InputError, require_choice
 from tilecast.files import replacing
 from tilecast.hw_profiles import load_gpu
+from tilecast.hw_profiles.engine import ENGINES
+from tilecast.hw_profiles.load import HOST_FAMILIES
 from tilecast.tables.write import write_csv
 
 if TYPE_CHECKING:
@@ -20,7 +22,7 @@ def refit(
         Path | None, typer.Option(help="A folder of other people's timings to fit too.")
     ] = None,
     family: Annotated[
-        str, typer.Option(help="Only these kernel families; 'gpu' is the GPUs' own constants.")
+        str, typer.Option(help="Only these kernel families or engines; 'gpu' is the GPUs' own constants.")
     ] = "",
     gpu: Annotated[str, typer.Option(help="Only the timings of these GPUs.")] = "",
     dry_run: Annotated[
@@ -40,9 +42,12 @@ def refit(
     from tilecast.validate.scores.accuracy import scores
     from tilecast.validate.scores.accuracy_page import rewrite
 
-    families = [name.strip() for name in family.split(",") if name.strip()]
+    names = [name.strip() for name in family.split(",") if name.strip()]
+    families = [
+        now for name in names for now in (HOST_FAMILIES[name][1] if name in HOST_FAMILIES else [name])
+    ]
     for name in families:
-        require_choice("family", name, [refitting.GPU_CONSTANTS, *load_gpu("h100").kernels])
+        require_choice("family", name, [refitting.GPU_CONSTANTS, *ENGINES, *load_gpu("h100").kernels])
     gpus = {load_gpu(name).name for name in gpu.split(",") if name.strip()}
     cases = recorded_cases() + (published_cases(published) if published else [])
     result = refitting.refit([case for case in cases if not gpus or case.gpu in gpus], families, note)

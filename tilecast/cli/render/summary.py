@@ -60,7 +60,7 @@ def set_up_fact(deployment: Deployment, *first: str) -> str:
     formats = {"weights": deployment.weight_dtype, "cache": deployment.kv_dtype}
     narrowed = [f"{dtype} {part}" for part, dtype in formats.items() if dtype != deployment.dtype]
     return ", ".join(
-        filter(None, [*first, deployment.engine, deployment.layout, deployment.dtype, *narrowed])
+        filter(None, [*first, str(deployment.engine or ""), deployment.layout, deployment.dtype, *narrowed])
     )
 
 

@@ -5,16 +5,17 @@ from dataclasses import dataclass
 from typing import TypedDict, Unpack
 
 from tilecast.errors import InputError, require_sizes
-from tilecast.hw_profiles import Gpu, GpuLike, load_gpu
+from tilecast.hw_profiles import Engine, EngineLike, Gpu, GpuLike, load_engine, load_gpu
+from tilecast.hw_profiles.engine import Budget
 from tilecast.model.dtypes import ELEMENT_BYTES, has_tensor_cores, parse_dtype
 from tilecast.model.launch import ceil_div
 from tilecast.model.llm.checkpoints.load import ModelLike, load_model
 from tilecast.model.llm.description import Model
 from tilecast.model.routing import parse_routing
-from tilecast.model.schedules.choice import parse_engine
 
 MAX_GPUS, NODE_GPUS = 1024, 8
 MEMORY_FRACTION = 0.9
+PLAIN_BUDGET = Budget.model_construct(chunk_size=8192, max_seqs=1024)  # with no engine
 
 
 class Software(TypedDict, total=False):
@@ -25,7 +26,7 @@ class Software(TypedDict, total=False):
     kv_dtype: str | None  # `dtype`
     routing: str | None  # of tokens to experts: uniform
     impl: str | None  # of attention: the GPU's or the engine's own
-    engine: str | None  # vllm or sglang, whose fixed costs are then added: none
+    engine: EngineLike | None  # vllm or sglang, whose fixed costs are then added: none
     memory_fraction: float | None  # of each GPU's memory that may be used: 0.9
     weight_bytes: float | None  # measured on one GPU, in place of our count
 
@@ -55,7 +56,7 @@ class Deployment:
     kv_dtype: str
     routing: str
     impl: str | None
-    engine: str | None
+    engine: Engine | None
     memory_fraction: float
     weight_bytes: int | None
 
@@ -101,6 +102,11 @@ class Deployment:
     def stage_share(self) -> float:
         """The fullest stage's share of the layers."""
         return ceil_div(self.model.layers, self.pp) / self.model.layers
+
+    @property
+    def budget(self) -> Budget:
+        """The most tokens and sequences in a step."""
+        return self.engine.budget(self.gpu) if self.engine else PLAIN_BUDGET
 
     @property
     def wide_dtype(self) -> str:
@@ -155,8 +161,8 @@ def deploy(model: ModelLike, gpu: GpuLike, **options: Unpack[Options]) -> Deploy
         parse_dtype(kv_dtype, "kv_dtype"),
         parse_routing(options.get("routing") or "uniform"),
         options.get("impl") or None,
-        parse_engine(engine) if (engine := options.get("engine")) not in (None, "", "none") else None,
-        fraction or MEMORY_FRACTION,
+        engine := load_engine(options.get("engine")),
+        fraction or (engine.memory.fraction if engine else MEMORY_FRACTION),
         None if weight_bytes is None else round(weight_bytes),
     )
 

@@ -11,8 +11,6 @@ from tilecast.model.llm.deployment import Deployment
 from tilecast.model.llm.layers import Mlp, Moe
 from tilecast.model.result import Result
 
-STEP_TOKENS = 8192  # the most that an engine puts in one step, which sets the peak of activations
-
 
 @dataclass(frozen=True)
 class Memory(Result):
@@ -47,10 +45,10 @@ class Memory(Result):
 
     @cached_property
     def activation_bytes(self) -> int:
-        """The widest MLP's inputs and outputs, for a step of STEP_TOKENS."""
+        """The widest MLP's inputs and outputs, for the largest step."""
         deployment, model = self.deployment, self.deployment.model
         widest = max(_inner_values(kind, deployment) for kind in model.feed_forward)
-        values = STEP_TOKENS * ((1 + model.streams) * model.hidden + widest)
+        values = deployment.budget.chunk_size * ((1 + model.streams) * model.hidden + widest)
         return round(values * ELEMENT_BYTES[deployment.wide_dtype])
 
     @property

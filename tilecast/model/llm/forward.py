@@ -4,15 +4,24 @@ from tilecast.model.launch import ceil_div
 from tilecast.model.llm.attention import attention_calls
 from tilecast.model.llm.deployment import Deployment
 from tilecast.model.llm.layers import Matrix, Mlp, Moe
-from tilecast.model.llm.operations import Call, Calls, Part, count_tokens, exchange, one_pass, product
-from tilecast.model.workloads import Experts, FixedCost
+from tilecast.model.llm.operations import (
+    Call,
+    Calls,
+    Part,
+    count_tokens,
+    exchange,
+    fullest_share,
+    one_pass,
+    product,
+)
+from tilecast.model.workloads import Experts, HostWork
 
 
 def forward_calls(deployment: Deployment, parts: tuple[Part, ...]) -> Calls:
     """The replica's `parts` through every stage. Layers of one kind are listed only once."""
     model = deployment.model
-    own = tuple(part.share(deployment.attention_groups) for part in parts)  # what one GPU attends for
-    tp_group = tuple(part.share(deployment.stage_gpus // deployment.tp) for part in parts)
+    own = fullest_share(parts, deployment.attention_groups)  # what one GPU attends for
+    tp_group = fullest_share(parts, deployment.stage_gpus // deployment.tp)
     own_tokens = count_tokens(own)
 
     yield from _times(model.layers, _residual(deployment, own_tokens))
@@ -30,8 +39,8 @@ def forward_calls(deployment: Deployment, parts: tuple[Part, ...]) -> Calls:
     yield from _head(deployment, sum(part.sampled for part in tp_group))
     if engine := deployment.engine:
         sequences = sum(part.batch for part in own)
-        yield Call(f"{engine} fixed cost a layer", "engine", FixedCost(engine, "layer"), model.layers)
-        yield Call(f"{engine} fixed cost a sequence", "engine", FixedCost(engine, "sequence"), sequences)
+        yield Call(f"{engine} fixed cost a layer", "engine", HostWork(engine, "layer_us"), model.layers)
+        yield Call(f"{engine} fixed cost a sequence", "engine", HostWork(engine, "sequence_us"), sequences)
 
 
 def _times(count: int, calls: Calls) -> Calls:

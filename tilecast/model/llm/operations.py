@@ -1,6 +1,6 @@
 """The vocabulary of a forward step: the tokens that go in, and the named workloads that they become."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from tilecast.model.dtypes import ELEMENT_BYTES
@@ -14,7 +14,7 @@ Group = Literal["attention", "matmul", "experts", "elementwise", "communication"
 
 
 class Part(NamedTuple):
-    """Sequences that each add `q_len` tokens and then hold `kv_len`. A step is one or more parts."""
+    """Sequences that each add `q_len` tokens and then hold `kv_len`. A step holds any number of parts."""
 
     phase: Literal["prefill", "decode"]
     batch: int
@@ -30,13 +30,24 @@ class Part(NamedTuple):
         """Tokens that reach the head: a prompt's last, or every one that is being verified."""
         return self.batch if self.phase == "prefill" else self.tokens
 
-    def share(self, groups: int) -> "Part":
-        """The fullest of `groups` shares of the sequences."""
-        return self if groups == 1 else self._replace(batch=ceil_div(self.batch, groups))
+
+Parts = Sequence[Part]
 
 
-def count_tokens(parts: tuple[Part, ...]) -> int:
+def count_tokens(parts: Parts) -> int:
     return sum(part.tokens for part in parts)
+
+
+def fullest_share(parts: Parts, groups: int) -> Parts:
+    """What the first of `groups` gets when the sequences are dealt in turn, the largest first."""
+    if groups == 1:
+        return parts
+    share, dealt = [], 0
+    for part in sorted(parts, key=lambda part: (part.q_len, part.kv_len), reverse=True):
+        if batch := ceil_div(dealt + part.batch, groups) - ceil_div(dealt, groups):
+            share.append(part._replace(batch=batch))
+        dealt += part.batch
+    return share
 
 
 class Call(NamedTuple):

@@ -16,6 +16,7 @@ from tilecast.model.llm.operations import Group, Part, count_tokens
 from tilecast.model.predict import LIBRARY_DEFAULTS, UNCHECKED, predict
 from tilecast.model.resources import Bound, Busy, Traffic
 from tilecast.model.result import Result
+from tilecast.model.schedules import require_attention_impl
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.timing.power import throttle_us
 from tilecast.model.workloads import Attention, Collective
@@ -129,6 +130,8 @@ class Step(Result):
 def time_step(deployment: Deployment, *parts: Part, in_a_row: float = 1) -> Step:
     """One of `in_a_row` like steps: the power limit acts on the whole stretch."""
     gpu = deployment.gpu
+    if deployment.impl:  # some models' layers never reach a kernel that would refuse it
+        require_attention_impl(deployment.impl)
     choices = {
         Attention: KernelChoice(deployment.impl, deployment.engine, in_model_graph=True),
         Collective: ENGINE_ALL_REDUCE,
@@ -144,7 +147,8 @@ def time_step(deployment: Deployment, *parts: Part, in_a_row: float = 1) -> Step
         calls.append((name, group, count, _unchecked(estimate) if stand_in else estimate))
     free_us = [count * (estimate.time_us - estimate.throttle_us) for *_, count, estimate in calls]
     launches = ((in_a_row * count, timed) for *_, count, estimate in calls for timed in estimate.launches)
-    throttle = throttle_us(gpu, launches) / in_a_row
+    host_us = sum(count * estimate.host_us for *_, count, estimate in calls)
+    throttle = throttle_us(gpu, launches, in_a_row * host_us) / in_a_row
     slowdown = 1 + throttle / sum(free_us)
     operations = (Operation(*call, time_us * slowdown) for call, time_us in zip(calls, free_us, strict=True))
     return Step(deployment, parts, tuple(operations), sum(free_us) + throttle, throttle)

@@ -1,15 +1,15 @@
 """Schedules: what each kernel family launches for a workload. A new family is one file and one line here."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
-from tilecast.errors import InputError, unknown
+from tilecast.errors import InputError, require_choice, unknown
 from tilecast.hw_profiles import Gpu
-from tilecast.hw_profiles.architectures import ARCHITECTURES
+from tilecast.hw_profiles.architectures import Capability
 from tilecast.model.estimate import Workload
 from tilecast.model.launch import Plan
-from tilecast.model.schedules import collectives, elementwise, fixed_cost, moe
+from tilecast.model.schedules import collectives, elementwise, moe
 from tilecast.model.schedules.attention import (
     amd,
     cudnn,
@@ -29,58 +29,58 @@ from tilecast.model.schedules.gemm import library as gemm
 from tilecast.model.schedules.own import attention as own_attention
 from tilecast.model.schedules.own import linear as own_linear
 from tilecast.model.schedules.own.tiles import LINEAR_TILES
-from tilecast.model.workloads import Attention, Collective, Elementwise, Experts, FixedCost, Gemm
+from tilecast.model.workloads import Attention, Collective, Elementwise, Experts, Gemm
 
 Schedule = Callable[[Any, Gpu, KernelChoice], Iterable[Plan]]
-
-NVIDIA = tuple(name for name, architecture in ARCHITECTURES.items() if architecture.vendor == "nvidia")
-AMD = tuple(name for name in ARCHITECTURES if name not in NVIDIA)
 
 
 class Impl(NamedTuple):
     plans: Schedule
-    architectures: Collection[str] = ARCHITECTURES
+    needs: Capability | None = None
+    unless: Capability | None = None
+
+    def runs_on(self, gpu: Gpu) -> bool:
+        return (not self.needs or gpu.has(self.needs)) and not (self.unless and gpu.has(self.unless))
 
 
 # For each workload, its implementations by name.
 IMPLS: dict[type, dict[str, Impl]] = {
     Attention: {
-        "fa1": Impl(fa1.plans, NVIDIA),
-        "fa2": Impl(fa2.plans, NVIDIA),
-        "fa3": Impl(fa3.plans, ("hopper", "ampere", "ada")),
-        "fa4": Impl(fa4.plans, ("hopper", "blackwell")),
-        "cudnn": Impl(cudnn.plans, NVIDIA),
-        "flashinfer": Impl(flashinfer.plans, NVIDIA),
-        "aiter": Impl(amd.aiter_plans, ("cdna2", "cdna3")),
-        "ck": Impl(amd.ck_plans, AMD),
+        "fa1": Impl(fa1.plans, "cuda"),
+        "fa2": Impl(fa2.plans, "cuda"),
+        "fa3": Impl(fa3.plans, "cuda", unless="tcgen05"),
+        "fa4": Impl(fa4.plans, "async_mma"),
+        "cudnn": Impl(cudnn.plans, "cuda"),
+        "flashinfer": Impl(flashinfer.plans, "cuda"),
+        "aiter": Impl(amd.aiter_plans, "mfma"),
+        "ck": Impl(amd.ck_plans, "rocm"),
         "triton": Impl(triton.plans),
         "unfused": Impl(unfused.plans),
-        "naive": Impl(own_attention.naive_plans, NVIDIA),
-        "tiled": Impl(own_attention.tiled_plans, NVIDIA),
-        "mma": Impl(own_attention.mma_plans, NVIDIA),
-        "wgmma": Impl(own_attention.wgmma_plans, ("hopper",)),
+        "naive": Impl(own_attention.naive_plans, "cuda"),
+        "tiled": Impl(own_attention.tiled_plans, "cuda"),
+        "mma": Impl(own_attention.mma_plans, "cuda"),
+        "wgmma": Impl(own_attention.wgmma_plans, "wgmma"),
         **{name: Impl(partial(own_attention.decode_plans, name)) for name in own_attention.DECODE_IMPLS},
     },
     Gemm: {
-        "cublas": Impl(gemm.plans, NVIDIA),
-        "hipblaslt": Impl(gemm.plans, AMD),
+        "cublas": Impl(gemm.plans, "cuda"),
+        "hipblaslt": Impl(gemm.plans, "rocm"),
         **{name: Impl(partial(own_linear.plans, name)) for name in LINEAR_TILES},
     },
     Elementwise: {"elementwise": Impl(elementwise.plans)},
-    Experts: {"aiter": Impl(moe.tuned_plans, ("cdna3",)), "triton": Impl(moe.triton_plans)},
-    FixedCost: {"engine": Impl(fixed_cost.plans)},
+    Experts: {"aiter": Impl(moe.tuned_plans, "aiter_assembly"), "triton": Impl(moe.triton_plans)},
     Collective: {
-        "nccl": Impl(collectives.nccl_plans, NVIDIA),
-        "rccl": Impl(collectives.nccl_plans, AMD),
+        "nccl": Impl(collectives.nccl_plans, "cuda"),
+        "rccl": Impl(collectives.nccl_plans, "rocm"),
         "vllm": Impl(collectives.vllm_plans),
     },
 }
 
 # Absorbed MLA has kernels of its own.
 LATENT_IMPLS = {
-    "fa3": Impl(mla.fa3_plans, ("hopper",)),
-    "flashmla": Impl(mla.flashmla_plans, ("hopper", "blackwell")),
-    "aiter": Impl(mla.aiter_plans, ("cdna3",)),
+    "fa3": Impl(mla.fa3_plans, "wgmma"),
+    "flashmla": Impl(mla.flashmla_plans, "async_mma"),
+    "aiter": Impl(mla.aiter_plans, "aiter_assembly"),
     "triton": Impl(mla.triton_plans),
 }
 
@@ -91,15 +91,19 @@ VENDOR_GEMM_NAMES = ("cublas", "cutlass", "hipblaslt", "rocblas", "ck", "aiter")
 def schedule(workload: Workload, gpu: Gpu, choice: KernelChoice) -> tuple[str, Iterable[Plan]]:
     """The name of the implementation that runs, and the plans that it may launch."""
     impls = LATENT_IMPLS if isinstance(workload, Attention) and workload.latent else IMPLS[type(workload)]
-    able = [name for name, impl in impls.items() if gpu.architecture in impl.architectures]
-    name = _impl_name(workload, gpu, choice) or able[0]
+    able = (name for name, impl in impls.items() if impl.runs_on(gpu))
+    name = _impl_name(workload, gpu, choice) or next(able)
     if name not in impls:
-        raise unknown("`impl`", name, able)
-    if name not in able:
+        raise unknown("`impl`", name, list(able))
+    if not impls[name].runs_on(gpu):
         raise InputError(f"`impl` {name} does not run on {gpu.name}; choose from {', '.join(able)}")
     if choice.engine and isinstance(workload, Attention):
-        return name, engines.whole_call(name, impls[name].plans, workload, gpu, choice)
+        return name, engines.whole_call(choice.engine, name, impls[name].plans, workload, gpu, choice)
     return name, impls[name].plans(workload, gpu, choice)
+
+
+def require_attention_impl(name: str) -> None:
+    require_choice("impl", name.strip().lower(), IMPLS[Attention] | LATENT_IMPLS | AMD_ATTENTION_NAMES)
 
 
 def _impl_name(workload: Workload, gpu: Gpu, choice: KernelChoice) -> str | None:
@@ -109,9 +113,9 @@ def _impl_name(workload: Workload, gpu: Gpu, choice: KernelChoice) -> str | None
         return None if name in VENDOR_GEMM_NAMES else name
     if not isinstance(workload, Attention):
         return None if name in ("nccl", "rccl") and isinstance(workload, Collective) else name
-    if workload.latent and choice.in_model_graph:  # a model's `impl` may have no MLA kernel for this GPU
-        able = name in LATENT_IMPLS and gpu.architecture in LATENT_IMPLS[name].architectures
-        name = name if able else None
+    if workload.latent and choice.in_model_graph:
+        # A model's `impl` may have no MLA kernel for this GPU, and then serves only its prompts.
+        name = name if name in LATENT_IMPLS and LATENT_IMPLS[name].runs_on(gpu) else None
     if not name and needs_generic_kernel(workload, gpu, choice):
         return "triton"
     if not name:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from tilecast.errors import require_choice, require_sizes
+from tilecast.hw_profiles import Engine
 
-ENGINES = ("vllm", "sglang")
 SPLIT_POLICIES = ("fa2", "fa3", "sequence-aware", "best")
 TILE_ORDERS = ("head-first", "swizzled", "block-first")
 TILE_SIZES = ("block_m", "block_n", "stages", "warps", "regs")
@@ -14,7 +14,7 @@ TILE_OPTIONS = (*TILE_SIZES, "tile_order")
 @dataclass(frozen=True)
 class KernelChoice:
     impl: str | None = None
-    engine: str | None = None
+    engine: Engine | None = None
     page_size: int | None = None
     splits: int | None = None
     split_policy: str | None = None
@@ -34,17 +34,7 @@ class KernelChoice:
             require_choice("split_policy", self.split_policy, SPLIT_POLICIES)
         if self.tile_order is not None:
             require_choice("tile_order", self.tile_order, TILE_ORDERS)
-        if self.engine is not None:
-            object.__setattr__(self, "engine", parse_engine(self.engine))
 
     @property
     def has_tiles(self) -> bool:
         return bool(self.block_m or self.block_n or self.stages or self.warps or self.regs or self.tile_order)
-
-
-def parse_engine(text: str) -> str:
-    """An engine's name without its version: "vLLM-0.14" is vllm."""
-    name = text.strip().lower()
-    name = next((engine for engine in ENGINES if name.startswith(engine)), name)
-    require_choice("engine", name, ENGINES)
-    return name

@@ -13,7 +13,6 @@ CHANNELS = 32  # blocks, each with a ring of its own
 STEP_BYTES = 8 * KIB  # 16 for each of a block's threads
 FLAGGED_SEND_BYTES = 16 * KIB  # the most that NCCL sends to a peer with its low-latency protocol
 DIRECT_BYTES = 8192 * KIB  # from here on, vLLM leaves an all-reduce to NCCL
-REDUCING_SWITCHES = ("hopper", "blackwell")  # NVLink SHARP
 
 
 def nccl_plans(work: Collective, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
@@ -32,7 +31,7 @@ def nccl_plans(work: Collective, gpu: Gpu, choice: KernelChoice) -> Iterator[Pla
     yield _exchange(work, "low-latency ring", "nccl-ll", work.sent_bytes, hops)
     yield _exchange(work, "ring", "nccl", work.sent_bytes, hops)
     switched = gpu.link_topology == "switch" and gpu.link_bandwidth and 2 < work.gpus <= gpu.link_gpus
-    if work.op == "allreduce" and switched and gpu.architecture in REDUCING_SWITCHES:
+    if work.op == "allreduce" and switched and gpu.has("nvlink_sharp"):
         # Each GPU sends its buffer to be summed, and then its share of the sum.
         yield _exchange(work, "in the switch", "nccl-nvls", work.bytes * (1 + 1 / work.gpus), 0)
 

@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterator
 
 from tilecast.hw_profiles import Gpu
+from tilecast.hw_profiles.architectures import GemmLibrary
 from tilecast.model.dtypes import ELEMENT_BYTES, output_bytes
 from tilecast.model.launch import Plan, ceil_div
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.schedules.elementwise import helper_pass
 from tilecast.model.schedules.gemm.library import Grouped, largest_tile, product
-from tilecast.model.schedules.gemm.tiles import LIBRARIES, Library, Tile, choose_tile
+from tilecast.model.schedules.gemm.tiles import Tile, choose_tile
 from tilecast.model.workloads import Elementwise, Experts
 
 FEWEST_LAYERS = 32  # of the models that engines ship tuned tiles for
@@ -33,10 +34,9 @@ def tuned_plans(work: Experts, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]
     yield _layer(work, gpu, "experts", choose_tile(_library(gpu), gpu.sms, largest, *shape))
 
 
-def _library(gpu: Gpu) -> Library:
+def _library(gpu: Gpu) -> GemmLibrary:
     """Tiles in powers of two, with no clusters and no split."""
-    rate = LIBRARIES[gpu.architecture].tensor_flops_per_clock
-    return Library((64, 128), 0, rate, least_split_steps=0)
+    return GemmLibrary((64, 128), gpu.arch.gemm.tensor_flops_per_clock, least_split_steps=0)
 
 
 def _layer(work: Experts, gpu: Gpu, family: str, tile: Tile) -> Plan:

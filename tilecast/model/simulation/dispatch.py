@@ -44,7 +44,7 @@ def dispatch(launch: Launch, gpu: Gpu, block: BlockTime, residents: int) -> Time
     )
 
     # AMD deals blocks to its chiplets in advance, and each chiplet works through its own.
-    queues = min(gpu.l2_partitions, gpu.sms) if gpu.arch.vendor == "amd" else 1
+    queues = min(gpu.l2_partitions, gpu.sms) if gpu.has("private_l2") else 1
     order = np.arange(steps.size)
     swizzled = any(operand.sharing.swizzled for operand in launch.operands)
     queue_of = order * queues // steps.size if swizzled else order % queues

@@ -44,7 +44,7 @@ def replay(launch: Launch, gpu: Gpu, timeline: Timeline) -> tuple[float, float]:
     size = np.concatenate([visits.tile_bytes for visits in each])
     read_bytes = size * np.repeat([operand.role in ("input", "fresh") for operand in launch.operands], counts)
 
-    if gpu.arch.vendor == "nvidia":  # a miss in one half goes to the tile's home half before HBM
+    if not gpu.has("private_l2"):  # a miss in one half goes to the tile's home half before HBM
         missed_bytes = float(
             read_bytes[tile[_misses(tile, part, tile % parts, size, parts, part_bytes)]].sum()
         )

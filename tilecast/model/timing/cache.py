@@ -32,7 +32,7 @@ def traffic_of(
     launch: Launch, gpu: Gpu, blocks: int, in_flight: int, sram_bytes: float, warm: bool
 ) -> Traffic:
     operands, arch, parts = launch.operands, gpu.arch, gpu.l2_partitions
-    private = arch.vendor == "amd"
+    private = gpu.has("private_l2")
     last = (
         _Cache(gpu.llc_capacity, 1) if gpu.llc_capacity else _Cache(gpu.l2_capacity, 1 if private else parts)
     )

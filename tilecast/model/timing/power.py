@@ -11,10 +11,10 @@ def outlasts_burst(gpu: Gpu, time_us: float) -> bool:
     return time_us > 1e3 * gpu.measured.burst_ms
 
 
-def throttle_us(gpu: Gpu, launches: Iterable[tuple[float, TimedLaunch]]) -> float:
+def throttle_us(gpu: Gpu, launches: Iterable[tuple[float, TimedLaunch]], idle_us: float) -> float:
     """What the power limit adds to some work that runs over and over: launches, each with its count."""
     measured = gpu.measured
-    time_us = energy_us = 0.0
+    time_us, energy_us = idle_us, 0.0
     for count, timed in launches:
         time_us += count * timed.time_us
         energy_us += count * (timed.chip.energy_us + measured.vector_power_share * timed.vector_us)

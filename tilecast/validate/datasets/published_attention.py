@@ -35,7 +35,7 @@ def _attention(row: Row, gpu: Gpu) -> Iterator[Case]:
     source, arguments = row.cells["source"], row.arguments
     prefix, quirk = next((item for item in QUIRKS.items() if source.startswith(item[0])), (source, None))
     label = f"attention {arguments['phase']} {arguments['dtype']}, {prefix}"
-    if source == "aic-vllm" and gpu.architecture == "hopper" and arguments["phase"] == "decode":
+    if source == "aic-vllm" and gpu.has("wgmma") and arguments["phase"] == "decode":
         yield _case(row, gpu, f"{label} (as `predict` reads it)", fitted=False)
         row = row.with_arguments(splits=row.with_arguments(**STAND_IN_HEADS).predict(gpu).main.launch.splits)
     if source == "servingsim":  # it never flushes L2, and its short decodes beat HBM's peak

@@ -8,6 +8,8 @@ from statistics import mean
 
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
+from tilecast.hw_profiles.constants import HostCosts
+from tilecast.hw_profiles.engine import ENGINES
 from tilecast.model.estimate import Estimate
 from tilecast.tables.read import Row
 from tilecast.validate.datasets.cases import REQUEST_TIMES, cases_of, request_time
@@ -83,8 +85,9 @@ def _parameter_sets(name: str, gpu: Gpu, of_kernels: bool) -> tuple[list[Constan
         for family, constants in gpu.kernels.items()
         for key in constants.model_dump(exclude_unset=True)
     ]
+    hosts = [Constant((name,), engine, cost) for engine in ENGINES for cost in HostCosts.model_fields]
     if of_kernels:
-        return own, own + kernels
+        return own, own + kernels + hosts
     # Whole steps can tell fixed costs, memory and arithmetic apart, but not one kernel's pipes.
-    fixed_costs = [constant for constant in kernels if constant.name == "setup_us"]
+    fixed_costs = [constant for constant in kernels if constant.name == "setup_us"] + hosts
     return fixed_costs, fixed_costs + [constant for constant in own if constant.name in STEP_RATES]

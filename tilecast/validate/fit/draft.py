@@ -9,7 +9,7 @@ import tomlkit
 from tilecast.files import read_text, write_text
 from tilecast.hw_profiles import Accuracy, Gpu, Measured, gpu_names, load_gpu
 from tilecast.hw_profiles.figures import DIMENSIONS, amend
-from tilecast.hw_profiles.load import FORMAT_VERSION
+from tilecast.hw_profiles.reading import FORMAT_VERSION
 from tilecast.hw_profiles.schema import CHIP_RATES
 from tilecast.validate.fit.solver import Constant
 
@@ -55,8 +55,8 @@ class Draft:
             value = {name: float(f"{min(max(exact, low), high):.4g}")}
             if name in Measured.model_fields and not family:
                 self._keys.pop(name, None)  # outside its table, it would win
-            self._table(*(("kernels", family) if family else ("measured",))).update(value)
-            self.gpu = amend(self.gpu, {"kernels": {family: value}} if family else {"measured": value})
+            self._table(*constant.table).update(value)
+            self.gpu = amend(self.gpu, {constant.table[0]: {family: value} if family else value})
 
     def set_accuracy(self, accuracies: Mapping[tuple[str, str, str], Accuracy]) -> None:
         self._keys.pop("accuracy", None)

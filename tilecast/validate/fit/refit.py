@@ -4,6 +4,7 @@ import tomllib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ import tomlkit
 from tilecast.files import write_text
 from tilecast.hw_profiles import Gpu, gpu_names, load_gpu
 from tilecast.hw_profiles.architectures import ARCHITECTURES
+from tilecast.hw_profiles.constants import HostCosts
+from tilecast.hw_profiles.engine import ENGINE_FOLDER, ENGINES, builtin_engine
 from tilecast.hw_profiles.families import FAMILY_FOLDER, fitted_on, leader_of
 from tilecast.hw_profiles.load import GPU_FOLDER
 from tilecast.validate.fit.solver import Case, Constant, fit, with_values
@@ -74,9 +77,14 @@ def refit(
 def save(result: Refit, families: Collection[str] = ()) -> None:
     """Write the constants, and the families' accuracy, into the package's own profiles."""
     for (gpus, family, name), value in result.values.items():
-        path = FAMILY_FOLDER / f"{family}.toml" if family else GPU_FOLDER / f"{gpus[0]}.toml"
-        with _editing(path) as document:
-            document[load_gpu(gpus[0]).architecture if family else "measured"][name] = float(f"{value:.4g}")
+        architecture, rounded = load_gpu(gpus[0]).architecture, float(f"{value:.4g}")
+        if family in ENGINES:
+            with _editing(ENGINE_FOLDER / f"{family}.toml") as document:
+                document["host"][name][architecture] = rounded
+        else:
+            path = FAMILY_FOLDER / f"{family}.toml" if family else GPU_FOLDER / f"{gpus[0]}.toml"
+            with _editing(path) as document:
+                document[architecture if family else "measured"][name] = rounded
     for (family, gpu, kind), accuracy in ranges(result.scored).items():
         if families and family not in families:
             continue
@@ -101,6 +109,11 @@ def _constants(architecture: str, gpus: Mapping[str, Gpu]) -> Iterator[Constant]
             for name in constants.model_dump(exclude_unset=True):
                 yield Constant((*members, *borrowers), family, name)
 
+    for engine, cost in product(ENGINES, HostCosts.model_fields):
+        if architecture in (costs := getattr(builtin_engine(engine).host, cost)):
+            users = [name for name, gpu in gpus.items() if gpu.arch.nearest(costs) == architecture]
+            yield Constant(tuple(dict.fromkeys([*members, *users])), engine, cost)
+
     files = {name: tomllib.loads((GPU_FOLDER / f"{name}.toml").read_text("utf-8")) for name in members}
     for owner, keys in files.items():
         for name in keys["measured"]:
@@ -114,7 +127,12 @@ def _constants(architecture: str, gpus: Mapping[str, Gpu]) -> Iterator[Constant]
 def _moved_by(families: Collection[str], cases: Sequence[Case], gpus: Mapping[str, Gpu]) -> list[Case]:
     if GPU_CONSTANTS in families:
         return list(cases)
-    slower = with_values(gpus, {Constant(tuple(gpus), family, "setup_us"): 50 for family in families})
+    costs = [
+        (one, name)
+        for one in families
+        for name in (HostCosts.model_fields if one in ENGINES else ["setup_us"])
+    ]
+    slower = with_values(gpus, {Constant(tuple(gpus), *cost): 50 for cost in costs})
     return [
         case
         for case in cases

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
 from tilecast.hw_profiles import Evidence, Gpu, KernelConstants, Measured
+from tilecast.hw_profiles.constants import HostCosts, Table
+from tilecast.hw_profiles.engine import ENGINES, builtin_engine
 
 Floats = NDArray[np.float64]
 Rows = NDArray[np.intp]
@@ -18,6 +20,7 @@ NOISE = 0.03  # errors beyond this count linearly, so that an outlier cannot ste
 ANCHOR = 0.03  # doubling a constant costs as much as missing one row by this much
 NUDGE = 1e-3
 MOST_DESCENTS, WORTH_ANOTHER_DESCENT = 8, 0.005
+SCHEMAS: dict[str, type[Table]] = {"measured": Measured, "kernels": KernelConstants, "host": HostCosts}
 
 
 class Timed(Protocol):
@@ -40,19 +43,28 @@ class Case:
 
 
 class Constant(NamedTuple):
-    """One number to fit, shared by `gpus`: a kernel family's, or with no family the GPU's own."""
+    """One number to fit, shared by `gpus`: a kernel family's, an engine's, or else the GPU's own."""
 
     gpus: tuple[str, ...]
     family: str
     name: str
 
+    @property
+    def table(self) -> tuple[str, ...]:
+        """Where a GPU's file keeps it."""
+        return (
+            ("host" if self.family in ENGINES else "kernels", self.family) if self.family else ("measured",)
+        )
+
     def value(self, gpus: Mapping[str, Gpu]) -> float:
         gpu = gpus[self.gpus[0]]
+        if self.family in ENGINES:
+            return builtin_engine(self.family).host_us(gpu, self.name)
         return float(getattr(gpu.kernels[self.family] if self.family else gpu.measured, self.name))
 
     @property
     def bounds(self) -> tuple[float, float]:
-        low, high = (KernelConstants if self.family else Measured).model_fields[self.name].metadata
+        low, high = SCHEMAS[self.table[0]].model_fields[self.name].metadata
         return low.ge, high.le
 
 
@@ -94,15 +106,15 @@ def folds_of(cases: Sequence[Case]) -> list[int]:
 
 def with_values(gpus: Mapping[str, Gpu], values: Mapping[Constant, float]) -> dict[str, Gpu]:
     changed = dict(gpus)
-    for (names, family, constant), value in values.items():
-        for name in names:
-            gpu = changed[name]
-            if family:
-                table = gpu.kernels[family].model_copy(update={constant: value})
-                changed[name] = gpu.model_copy(update={"kernels": gpu.kernels | {family: table}})
+    for constant, value in values.items():
+        group = constant.table[0]
+        for name in constant.gpus:
+            tables, update = getattr(changed[name], group), {constant.name: value}
+            if family := constant.family:
+                tables = tables | {family: (tables.get(family) or HostCosts()).model_copy(update=update)}
             else:
-                measured = gpu.measured.model_copy(update={constant: value})
-                changed[name] = gpu.model_copy(update={"measured": measured})
+                tables = tables.model_copy(update=update)
+            changed[name] = changed[name].model_copy(update={group: tables})
     return changed
 
 

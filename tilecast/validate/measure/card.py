@@ -18,8 +18,6 @@ from tilecast.validate.measure.trace import Launched, trace
 from tilecast.validate.measure.trials import Trial
 
 INSTALL = "pip install 'tilecast[gpu]'"
-# Each architecture's first compute capability, newest first.
-GENERATIONS = {"blackwell": (10, 0), "hopper": (9, 0), "ada": (8, 9), "ampere": (8, 0)}
 
 
 class NoGpuError(InputError):
@@ -69,8 +67,9 @@ class Card:
 
     @property
     def architecture(self) -> str:
-        capability = self.properties.major, self.properties.minor
-        return next(name for name, first in GENERATIONS.items() if capability >= first)
+        version = [self.properties.major, self.properties.minor]
+        firsts = {name: list(one.compute_capability) for name, one in ARCHITECTURES.items()}
+        return max((first, name) for name, first in firsts.items() if first <= version)[1]
 
     def rated_figures(self) -> dict[str, float]:
         """What the driver reports, under a profile's names."""

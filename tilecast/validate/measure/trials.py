@@ -49,7 +49,7 @@ class Trial:
 
     def runs_on(self, gpu: Gpu) -> bool:
         if self.impl == "wgmma":
-            return gpu.architecture == "hopper"
+            return gpu.has("wgmma")
         return self.dtype != "fp8" or gpu.fp8_speedup > 0
 
     def with_library(self) -> Self:

@@ -56,17 +56,17 @@ def aiter_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Pla
 
 def _has_assembly(work: Attention, gpu: Gpu, choice: KernelChoice) -> bool:
     """The assembly kernels take whole prompts of a few head dims: no cache, window or splits."""
-    cached = choice.page_size or (work.causal and work.q_len < work.kv_len)
+    cached = choice.page_size or (work.causal and any(run.q_len < run.kv_len for run in work.sequences))
     split = (choice.splits or 1) > 1 or choice.split_policy
-    compiled = gpu.architecture == "cdna3" and (work.head_dim, work.v_head_dim) in ASSEMBLY_DIMS
+    compiled = gpu.has("aiter_assembly") and (work.head_dim, work.v_head_dim) in ASSEMBLY_DIMS
     return compiled and not (cached or split or work.window)
 
 
 def _paired(launch: Launch, work: Attention) -> Launch:
-    """Under a causal mask a block takes one long tile and one short, so that all have equal work."""
+    """Under a causal mask a block takes one long tile and one short, if the prompts are alike."""
     heads = work.batch * work.q_heads
     tiles = launch.block_count // heads
-    if not work.causal or tiles == 1:
+    if not work.causal or tiles == 1 or work.tokens < work.batch * work.q_len:
         return launch
     pairs, alone = divmod(tiles, 2)
     steps = launch.step_count / launch.block_count

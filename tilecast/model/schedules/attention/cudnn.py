@@ -18,12 +18,12 @@ OUTPUT_COLUMNS = 128  # of one decode block: a wider head takes several
 
 
 def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
-    has_wgmma = gpu.architecture in ("hopper", "blackwell")
-    dim = require_compiled("cudnn", work, choice, fp8=has_wgmma)
+    async_mma = gpu.has("async_mma")
+    dim = require_compiled("cudnn", work, choice, fp8=async_mma)
     dim = 64 if dim <= 64 else round_up(dim, 128)
     if work.q_len == 1 and work.phase != "backward":
         yield from _plans(work, gpu, choice, _decode_tiles(work, gpu, dim))
-    elif not has_wgmma:  # we have seen no launch there, and it is reported to be close to FlashAttention-2
+    elif not async_mma:  # we have seen no launch there, and it is reported to be close to FlashAttention-2
         yield from fa2.plans(work, gpu, choice)
     elif work.phase == "backward":
         yield backward(work, "cudnn-backward", fa3_tiles.hopper_backward(dim, work.masked))
@@ -46,7 +46,7 @@ def _prefill(work: Attention, tiles: Tiles, splits: int) -> Launch:
     """Persistent blocks take each head's query tiles last to first."""
     launch = tiled.forward(work, "cudnn", tiles, splits)
     # Without a causal mask, ragged lengths take a variant that tests for padding at every step.
-    padded = not work.masked and any(kv_len % tiles.block_n for _, kv_len in work.sequences)
+    padded = not work.masked and any(kv_len % tiles.block_n for *_, kv_len in work.sequences)
     blocks = tuple(
         Blocks(length, last, first, copies, first if padded else masked)
         for length, first, last, copies, masked in reversed(launch.blocks)

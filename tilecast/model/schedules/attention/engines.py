@@ -1,54 +1,53 @@
-"""What vLLM and SGLang make of an attention call: their backend, its pages and the kernels around it."""
+"""What an engine makes of an attention call: its backend, its pages and the kernels around it."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
+from tilecast.hw_profiles.engine import Backend, Engine
 from tilecast.model.dtypes import output_bytes
 from tilecast.model.launch import Blocks, Launch, Plan, ceil_div, round_up
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.schedules.elementwise import one_pass
 from tilecast.model.workloads import Attention, Elementwise
 
-Backend = Callable[[Attention, Gpu, KernelChoice], Iterable[Plan]]
+Schedule = Callable[[Attention, Gpu, KernelChoice], Iterable[Plan]]
 
-PAGE_SIZES = {"vllm": 64, "sglang": 1}
-VLLM_WRITE_THREADS = 512  # at most
-VLLM_WRITE_REGS = 80  # inferred: its timings show 6, 3 and 1 resident blocks of 128, 256 and 512 threads
+TOKEN_WRITE_THREADS = 512  # at most
+TOKEN_WRITE_REGS = 80  # inferred: vLLM's timings show 6, 3 and 1 resident blocks of 128, 256 and 512 threads
 VECTOR_BYTES = 16  # a thread's load
 
-# A call that is a CUDA graph of its own waits for the graph's launch. A model step waits only once.
-GRAPH_REPLAYS = {
-    engine: Launch("graph replay", f"{engine}-replay", 32, 0, 0, (Blocks.alike(1, 0),), (), auxiliary=True)
-    for engine in PAGE_SIZES
-}
 
-
-def backend(work: Attention, gpu: Gpu, engine: str | None) -> str:
+def backend(work: Attention, gpu: Gpu, engine: Engine | None) -> str:
     """The implementation that runs when the user names none."""
-    if work.latent:
-        if gpu.architecture == "cdna3" and engine != "vllm":
-            return "aiter"
-        return {"hopper": "fa3", "blackwell": "flashmla"}.get(gpu.architecture, "triton")
-    if engine and gpu.architecture in ("ampere", "ada") and (engine == "sglang" or work.kv_dtype == "fp8"):
-        return "flashinfer"
-    if engine == "vllm" and gpu.arch.vendor == "amd":  # its own paged decode is the one that AITER adopted
-        partitioned = work.q_len == 1 and work.head_dim in (64, 128) and work.group <= 16 and not work.window
-        return "aiter" if partitioned and gpu.architecture != "rdna3" else "triton"
-    return gpu.arch.default_impl
+    for rule in engine.attention.backends if engine else ():
+        if rule.matches(gpu) and _takes(rule, work):
+            return rule.impl
+    return gpu.arch.latent_attention if work.latent else gpu.arch.attention
 
 
-def whole_call(impl: str, plans: Backend, work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
+def _takes(rule: Backend, work: Attention) -> bool:
+    return (
+        rule.latent == work.latent
+        and rule.kv_dtype in (None, work.kv_dtype)
+        and work.q_len <= rule.max_q_len
+        and work.group <= rule.max_group
+        and (not rule.head_dims or work.head_dim in rule.head_dims)
+        and (rule.windows or not work.window)
+    )
+
+
+def whole_call(
+    engine: Engine, impl: str, plans: Schedule, work: Attention, gpu: Gpu, choice: KernelChoice
+) -> Iterator[Plan]:
     """The backend's plans on a paged cache, each among the launches that the engine adds."""
     if work.phase == "backward":
         raise InputError("an `engine` runs no backward `phase`; leave `engine` out")
-    engine, splits = str(choice.engine), choice.splits
-    before = [] if choice.in_model_graph else [GRAPH_REPLAYS[engine]]
-    before.append(_cache_write(work, gpu, engine))
+    splits, before = choice.splits, [_cache_write(work, gpu, engine)]
     after = []
 
-    casts_queries = impl == "fa3" and gpu.architecture == "hopper" and not work.latent
+    casts_queries = impl == "fa3" and gpu.has("wgmma") and not work.latent
     if casts_queries and work.kv_dtype == "fp8" != work.dtype:  # wgmma multiplies like with like
         before.append(_pass("query cast", work.q_bytes, work.q_bytes / 2))
         work = replace(work, dtype="fp8")
@@ -61,22 +60,22 @@ def whole_call(impl: str, plans: Backend, work: Attention, gpu: Gpu, choice: Ker
     elif impl == "fa2" and not (splits or choice.split_policy):
         splits = 1  # that entry splits no other call
 
-    paged = replace(choice, page_size=choice.page_size or PAGE_SIZES[engine], splits=splits)
+    paged = replace(choice, page_size=choice.page_size or engine.attention.page_size, splits=splits)
     for plan in plans(work, gpu, paged):
         yield *before, *plan, *after
 
 
-def _cache_write(work: Attention, gpu: Gpu, engine: str) -> Launch:
-    """The new tokens' K and V go to their pages. SGLang streams them, and vLLM gives each token a block."""
-    tokens = work.batch * min(work.q_len, work.kv_len)
+def _cache_write(work: Attention, gpu: Gpu, engine: Engine) -> Launch:
+    """The new tokens' K and V go to their pages."""
+    tokens = sum(batch * min(q_len, kv_len) for batch, q_len, kv_len in work.sequences)
     values = work.kv_heads * (work.head_dim + (0 if work.latent else work.v_head_dim))
     token_bytes = values * output_bytes(work.dtype)
     launch = _pass("KV write", tokens * token_bytes, tokens * work.kv_heads * work.key_bytes)
-    if engine == "sglang":
+    if engine.attention.kv_write == "streamed":
         return launch
-    threads = round_up(min(VLLM_WRITE_THREADS, work.kv_heads * work.head_dim), gpu.warp_size)
+    threads = round_up(min(TOKEN_WRITE_THREADS, work.kv_heads * work.head_dim), gpu.warp_size)
     blocks = Blocks.alike(tokens, ceil_div(int(token_bytes), VECTOR_BYTES * threads))
-    return launch._replace(family="vllm-kv-write", threads=threads, regs=VLLM_WRITE_REGS, blocks=(blocks,))
+    return launch._replace(family="vllm-kv-write", threads=threads, regs=TOKEN_WRITE_REGS, blocks=(blocks,))
 
 
 def _pass(kernel: str, read_bytes: float, write_bytes: float) -> Launch:

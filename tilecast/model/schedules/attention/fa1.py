@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
-from tilecast.model.launch import Blocks, Launch, Operand, Plan, ceil_div
+from tilecast.model.launch import Blocks, Launch, Operand, Plan, ceil_div, next_power_of_two
 from tilecast.model.schedules.attention import tiled
-from tilecast.model.schedules.attention.limits import next_power_of_two, require_compiled
+from tilecast.model.schedules.attention.limits import require_compiled
 from tilecast.model.schedules.attention.tiled import Tiles
 from tilecast.model.schedules.attention.tiled_backward import backward
 from tilecast.model.schedules.choice import KernelChoice
@@ -44,12 +44,12 @@ def _refuse_later_features(work: Attention, choice: KernelChoice) -> None:
 def _forward(work: Attention, gpu: Gpu, tiles: Tiles) -> Launch:
     # The same tiles of scores as a later kernel visits, but a block takes a head, or a share of its queries.
     launch = tiled.forward(work, "fa1", tiles)
-    heads, q_tiles = work.batch * work.q_heads, ceil_div(work.q_len, BLOCK_M)
+    heads, q_tiles = work.batch * work.q_heads, ceil_div(work.query_tiles(BLOCK_M), work.batch)
     shares = max(1, min(2 * gpu.sms // heads, MAX_QUERY_SPLITS, q_tiles))
     passes = max(1.0, launch.step_count / (heads * q_tiles))
     steps = launch.step_count / (heads * shares)
     blocks = Blocks.alike(heads * shares, steps, steps / passes if work.masked else 0)
-    running_bytes = 4.0 * heads * work.q_len * (work.v_head_dim + 1)
+    running_bytes = 4.0 * work.q_heads * work.tokens * (work.v_head_dim + 1)
     operands = [
         Operand("Q", "input", work.q_bytes * passes),  # a pass over every head lies between two reads
         Operand("K and V", "input", work.kv_bytes, work.group * shares, launch.operands[1].sharing),

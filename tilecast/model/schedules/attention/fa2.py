@@ -32,7 +32,10 @@ def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
     split_tiles = _tiles(SPLIT_BLOCK_M, 256 if dim <= 64 else 128 if dim <= 128 else 64, 4, dim)
     grid = Grid.of(work, gpu, SPLIT_BLOCK_M, split_tiles.block_n, packed)
     grid = grid._replace(kv_blocks=ceil_div(work.kv_len, split_tiles.block_n))  # the rule ignores a window
-    for splits in split_counts(work, choice, grid, own=unsplit if paged and not packed else fa2_rule):
+    # The entry for a paged cache or packed prompts splits only a decode.
+    varlen = paged or work.tokens < work.batch * work.q_len
+    own = unsplit if varlen and not packed else fa2_rule
+    for splits in split_counts(work, choice, grid, own):
         if splits > 1 or paged:  # only the split kernel reads pages
             kernel = "split-KV forward" if splits > 1 else "paged forward"
             main = tiled.forward(work, "fa2-split", split_tiles, splits, packed, kernel, fixed_cuts=True)
@@ -54,8 +57,8 @@ def _unrolled_steps(tiles: Tiles) -> int:
 
 def _is_general(work: Attention, tiles: Tiles) -> bool:
     """Whether the mask can cross a tile anywhere, which takes a variant with one more unrolled step."""
-    ragged = work.q_len % tiles.block_m or any(kv_len % tiles.block_n for _, kv_len in work.sequences)
-    return _is_local(work) or (work.masked and work.q_len > 1 and bool(ragged))
+    ragged = any(q_len % tiles.block_m or kv_len % tiles.block_n for _, q_len, kv_len in work.sequences)
+    return _is_local(work) or (work.masked and work.q_len > 1 and ragged)
 
 
 def _with_masks(launch: Launch, work: Attention, tiles: Tiles, each_step: float = 0.0) -> Launch:

@@ -6,6 +6,7 @@ from tilecast.hw_profiles import Gpu
 from tilecast.model.launch import Launch, Plan, Work, round_up
 from tilecast.model.schedules.attention import fa2, fa3_tiles, split_kv
 from tilecast.model.schedules.attention.fa3_scheduler import (
+    build_of,
     in_swizzled_order,
     is_varlen,
     splittings,
@@ -22,7 +23,7 @@ TWO_LEVEL_FLOPS = 4  # for each value of O: clear a second accumulator, and add 
 
 
 def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
-    hopper = gpu.architecture == "hopper"
+    hopper = gpu.has("wgmma")
     dim = fa3_tiles.kernel_dim(require_compiled("fa3", work, choice, fp8=hopper))
     if work.phase != "backward":
         yield from (_hopper_plans if hopper else _ampere_plans)(work, gpu, choice, dim)
@@ -57,8 +58,7 @@ def _hopper_plans(work: Attention, gpu: Gpu, choice: KernelChoice, dim: int) -> 
     gathered = page_size > 0 and (page_size % with_tma.block_n > 0 or rows <= with_tma.block_m)
     one_warpgroup = choice.engine is not None and dim in (64, 128) and rows <= fa3_tiles.WARPGROUP_ROWS
     tiles = fa3_tiles.hopper(*variant, gathered, one_warpgroup)
-    # vLLM ships a build of its own, which takes longer over each tile.
-    family = ("fa3-vllm" if choice.engine == "vllm" else "fa3") + ("-decode" if one_warpgroup else "")
+    family = build_of(choice).family + ("-decode" if one_warpgroup else "")
     return forward_plans(work, gpu, choice, family, tiles, gathered)
 
 
@@ -91,6 +91,6 @@ def _with_extra_work(
     if work.dtype == "fp8":
         transposed_bytes = 2 * tiles.block_n * work.v_head_dim  # V, read and written
         vector_flops, sram_bytes = vector_flops + transposed_bytes, sram_bytes + transposed_bytes
-        if choice.engine == "vllm":  # it mistrusts the tensor cores' long sums
+        if build_of(choice).two_level_fp8:
             vector_flops += TWO_LEVEL_FLOPS * tiles.block_m * work.v_head_dim
     return launch._replace(step=Work(tensor_flops, vector_flops, exps, sram_bytes))

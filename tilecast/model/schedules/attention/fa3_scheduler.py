@@ -5,6 +5,7 @@ from math import gcd
 from typing import NamedTuple
 
 from tilecast.hw_profiles import Gpu
+from tilecast.hw_profiles.engine import Fa3Build
 from tilecast.model.launch import Blocks, Launch, Operand, Plan, Sharing, ceil_div
 from tilecast.model.schedules.attention import split_kv
 from tilecast.model.schedules.attention.split_kv import BySplits
@@ -17,14 +18,13 @@ from tilecast.model.schedules.attention.splits import (
 )
 from tilecast.model.schedules.attention.tiled import Tiles
 from tilecast.model.schedules.choice import KernelChoice
-from tilecast.model.workloads import Attention
+from tilecast.model.workloads import Attention, Sequences
 
 WARP_SEQUENCES = 31  # that a warp looks at together
 SCHEDULER_WARPS = 32  # a larger batch than these hold is never split
 SWIZZLE_BYTES, VARLEN_SWIZZLE_BYTES = 32 * 2**20, 8 * 2**20  # of K and V, in the heads that take turns
 COMBINE_VALUES = 8 * 128  # of the output, in one block
-# vLLM captures steps of up to so many tokens in CUDA graphs, whose buffers fix the most splits.
-VLLM_GRAPH_TOKENS, VLLM_GRAPH_SPLITS = 512, 32
+LIBRARY_BUILD = Fa3Build.model_construct()
 
 COUNTER_RESET = Launch("counter reset", "fa3-idle", 128, 16, 0, (Blocks.alike(1, 1),), (), auxiliary=True)
 
@@ -34,6 +34,10 @@ class Splitting(NamedTuple):
     by_splits: BySplits  # what the sequences get
 
 
+def build_of(choice: KernelChoice) -> Fa3Build:
+    return choice.engine.attention.fa3 if choice.engine else LIBRARY_BUILD
+
+
 def is_varlen(work: Attention, choice: KernelChoice) -> bool:
     """Whether the call gives each sequence's length, as engines always do."""
     return choice.engine is not None or len(work.sequences) > 1
@@ -41,21 +45,24 @@ def is_varlen(work: Attention, choice: KernelChoice) -> bool:
 
 def splittings(work: Attention, gpu: Gpu, choice: KernelChoice, tiles: Tiles) -> Iterator[Splitting]:
     grid = Grid.of(work, gpu, tiles.block_m, tiles.block_n, packed=True)
-    captured_splits = VLLM_GRAPH_SPLITS if _is_captured(work, choice) else 0
-    if choice.splits or choice.split_policy not in (None, "fa3") or not is_varlen(work, choice):
-        # Only the entry that reads a KV cache splits unasked.
-        own = fa3_rule if work.phase == "decode" or work.q_len < work.kv_len else unsplit
-        for splits in split_counts(work, choice, grid, own):
+    captured_splits = build_of(choice).graph_splits if _is_captured(work, choice) else 0
+    # Only the entry that reads a KV cache splits unasked, and engines always take that one.
+    cached = work.phase == "decode" or any(run.q_len < run.kv_len for run in work.sequences)
+    dynamic = is_varlen(work, choice) and (cached or choice.engine or choice.split_policy)
+    if choice.splits or choice.split_policy not in (None, "fa3") or not dynamic:
+        for splits in split_counts(work, choice, grid, fa3_rule if cached else unsplit):
             yield Splitting(max(splits, captured_splits), {splits: list(work.sequences)})
         return
 
-    most = captured_splits or fa3_rule(grid._replace(work_tiles=grid.work_tiles // work.batch))
+    most = captured_splits or fa3_rule(grid._replace(work_tiles=work.kv_heads * grid.m_blocks))
     allowed = most if work.batch <= SCHEDULER_WARPS * WARP_SEQUENCES else 1
-    kv_blocks = {kv_len: ceil_div(work.keys_seen(kv_len), tiles.block_n) for _, kv_len in work.sequences}
-    total = grid.m_blocks * sum(batch * kv_blocks[kv_len] for batch, kv_len in work.sequences)
+    kv_blocks = {run: ceil_div(work.keys_seen(run), tiles.block_n) for run in work.sequences}
+    total = sum(
+        run.batch * ceil_div(run.q_len * work.group, tiles.block_m) * kv_blocks[run] for run in work.sequences
+    )
 
-    def splits_of(kv_len: int) -> int:
-        return fa3_dynamic_splits(kv_blocks[kv_len], total, work.kv_heads, gpu.sms, allowed)
+    def splits_of(run: Sequences) -> int:
+        return fa3_dynamic_splits(kv_blocks[run], total, work.kv_heads, gpu.sms, allowed)
 
     yield Splitting(most, split_kv.by_splits(work, splits_of))
 
@@ -72,22 +79,23 @@ def in_swizzled_order(launch: Launch, work: Attention, block_m: int, packed: boo
         kv_heads = min(1 << max(1, fitting).bit_length() - 1, work.kv_heads * (1 if varlen else work.batch))
         sharing, longest_first = Sharing(repeats, kv_heads, q_tiles), kv_heads == work.batch * work.kv_heads
         together = gcd(kv_heads * repeats * launch.splits, *(run.copies for run in blocks))
+        rising = sorted(blocks, key=lambda run: run.last_steps) if len(work.sequences) > 1 else blocks
         blocks = tuple(
             Blocks(length * together, last, first, copies // together, masked)
-            for length, first, last, copies, masked in reversed(blocks)
+            for length, first, last, copies, masked in reversed(rising)
         )
     return split_kv.with_kv_sharing(launch, sharing)._replace(blocks=blocks, longest_first=longest_first)
 
 
 def with_helpers(main: Launch, work: Attention, choice: KernelChoice, splitting: Splitting) -> Plan:
     varlen, plan = is_varlen(work, choice), [main]
-    if varlen and choice.engine != "vllm":  # vLLM runs it once a step, for all layers
+    if varlen and not build_of(choice).plans_once:
         plan.insert(0, _scheduler(work.batch, walks=main.persistent))
     if main.splits > 1:
         plan.append(combine(work, splitting.by_splits, varlen))
     elif splitting.most > 1:
         plan.append(_idle_combine(work, walks=_is_captured(work, choice)))
-    elif choice.engine == "vllm":  # either of the other two would have reset the tile counter
+    elif build_of(choice).plans_once:  # either of the other two would have reset the tile counter
         plan.append(COUNTER_RESET)
     return tuple(plan)
 
@@ -102,8 +110,7 @@ def combine(work: Attention, by_splits: BySplits, varlen: bool) -> Launch:
 
 
 def _is_captured(work: Attention, choice: KernelChoice) -> bool:
-    tokens = work.batch * work.q_len
-    return choice.engine == "vllm" and split_kv.is_decode(work) and tokens <= VLLM_GRAPH_TOKENS
+    return work.tokens <= build_of(choice).graph_tokens and split_kv.is_decode(work)
 
 
 def _scheduler(batch: int, walks: bool) -> Launch:

@@ -20,7 +20,7 @@ CUBIC_FLOPS = 12  # range reduction, three multiply-adds and the exponent's shif
 
 
 def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
-    blackwell = gpu.architecture == "blackwell"
+    blackwell = gpu.has("tcgen05")
     dim = fa3_tiles.kernel_dim(require_compiled("fa4", work, choice, fp8=blackwell))
     if work.phase == "backward":
         tiles = _blackwell_tiles(TILE) if blackwell else fa3_tiles.hopper_backward(dim, work.masked)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
-from tilecast.model.launch import Plan, ceil_div
+from tilecast.model.launch import Plan, ceil_div, next_power_of_two
 from tilecast.model.schedules.attention import fa3_scheduler, fa3_tiles, split_kv
-from tilecast.model.schedules.attention.limits import next_power_of_two, require_compiled
+from tilecast.model.schedules.attention.limits import require_compiled
 from tilecast.model.schedules.attention.splits import unsplit
 from tilecast.model.schedules.attention.tiled import Tiles
 from tilecast.model.schedules.choice import KernelChoice
@@ -17,7 +17,7 @@ LEAST_CHUNK = 128  # keys
 
 
 def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
-    hopper = gpu.architecture == "hopper"
+    hopper = gpu.has("wgmma")
     dim = max(64, next_power_of_two(require_compiled("flashinfer", work, choice, fp8=hopper)))
     if work.phase == "backward":
         raise InputError("flashinfer has no backward `phase`; try `impl` fa2")
@@ -28,19 +28,20 @@ def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
             yield main._replace(persistent=True), *rest
         return
 
-    tiles = _tiles(work.q_len * work.group, dim)
+    tiles = _tiles(work.tokens * work.group // work.batch, dim)  # by the mean sequence
     chunk_keys = _chunk_keys(work, 2 * gpu.sms, tiles.block_m, choice.page_size or 1)
     yield from split_kv.chunked_plans(work, gpu, choice, "flashinfer", tiles, chunk_keys)
 
 
 def _chunk_keys(work: Attention, slots: int, block_m: int, page_size: int) -> int:
     """The fewest whole pages in a chunk that leave no more chunks than slots."""
-    tiles = work.kv_heads * ceil_div(work.q_len * work.group, block_m)
-    lengths = [(batch, work.keys_seen(kv_len)) for batch, kv_len in work.sequences]
+    runs = [
+        (run.batch * ceil_div(run.q_len * work.group, block_m), work.keys_seen(run)) for run in work.sequences
+    ]
     pages = range(ceil_div(LEAST_CHUNK, page_size), ceil_div(max(work.kv_len, LEAST_CHUNK), page_size) + 1)
 
     def fits(count: int) -> bool:
-        return tiles * sum(batch * ceil_div(keys, count * page_size) for batch, keys in lengths) <= slots
+        return work.kv_heads * sum(tiles * ceil_div(keys, count * page_size) for tiles, keys in runs) <= slots
 
     return page_size * (pages.start + bisect_left(pages, True, key=fits))
 

@@ -7,13 +7,12 @@ from tilecast.model.workloads import Attention
 
 MAX_HEAD_DIM = 256
 HALF = ("bf16", "fp16")
-FP8_ARCHITECTURES = ("hopper", "blackwell", "cdna3")  # whose default library has fp8 kernels
 
 
 def needs_generic_kernel(work: Attention, gpu: Gpu, choice: KernelChoice) -> bool:
     """Whether no library has a kernel for this call."""
     too_wide = not work.latent and max(work.head_dim, work.v_head_dim) > MAX_HEAD_DIM
-    fp8 = work.dtype == "fp8" and gpu.architecture in FP8_ARCHITECTURES and work.phase != "backward"
+    fp8 = work.dtype == "fp8" and gpu.has("fp8_attention") and work.phase != "backward"
     return choice.has_tiles or too_wide or not (work.dtype in HALF or fp8)
 
 
@@ -32,7 +31,3 @@ def require_compiled(
             f"{impl} has no {work.phase} kernel in `dtype` {work.dtype} on this GPU; try `impl` triton"
         )
     return dim
-
-
-def next_power_of_two(number: int) -> int:
-    return 1 << (number - 1).bit_length()

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from tilecast.hw_profiles import Gpu
 from tilecast.model.dtypes import ELEMENT_BYTES
-from tilecast.model.launch import Plan, ceil_div
+from tilecast.model.launch import Plan, ceil_div, next_power_of_two
 from tilecast.model.schedules.attention import fa3, split_kv
-from tilecast.model.schedules.attention.limits import next_power_of_two, require_compiled
+from tilecast.model.schedules.attention.limits import require_compiled
 from tilecast.model.schedules.attention.splits import Grid
 from tilecast.model.schedules.attention.tiled import Tiles
 from tilecast.model.schedules.choice import KernelChoice
@@ -27,7 +27,7 @@ def flashmla_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[
     """The batch's key blocks are dealt evenly to as many parts as fill the GPU once."""
     tiles = _warpgroup_tiles("flashmla", work, choice)
     parts = max(1, gpu.sms // (work.kv_heads * ceil_div(work.q_len * work.group, tiles.block_m)))
-    steps = sum(batch * ceil_div(work.keys_seen(kv_len), tiles.block_n) for batch, kv_len in work.sequences)
+    steps = sum(run.batch * ceil_div(work.keys_seen(run), tiles.block_n) for run in work.sequences)
     part_keys = tiles.block_n * ceil_div(steps + FLASHMLA_OVERHEAD_STEPS * work.batch, parts)
     for main, *rest in split_kv.chunked_plans(work, gpu, choice, "flashmla", tiles, part_keys):
         yield main._replace(persistent=True, longest_first=True), *rest
@@ -37,7 +37,7 @@ def aiter_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Pla
     require_compiled("aiter", work, choice, fp8=True, max_head_dim=MAX_ROW)
     block_m = 16 if work.q_len * work.group <= 16 else 128
     tiles = Tiles(block_m, 32, 4 * gpu.warp_size, 512, gpu.smem_per_block, max(16, block_m // 4))
-    keys = sum(batch * work.keys_seen(kv_len) for batch, kv_len in work.sequences) / work.batch
+    keys = sum(run.batch * work.keys_seen(run) for run in work.sequences) / work.batch
 
     def splits(grid: Grid) -> int:
         def useful(count: int) -> float:

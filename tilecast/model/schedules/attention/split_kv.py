@@ -40,15 +40,15 @@ def chunked_plans(
     if choice.splits or choice.split_policy:
         yield from plans(work, gpu, choice, family, tiles, True, unsplit)
         return
-    groups = by_splits(work, lambda kv_len: ceil_div(work.keys_seen(kv_len), chunk_keys))
+    groups = by_splits(work, lambda run: ceil_div(work.keys_seen(run), chunk_keys))
     main = uneven_forward(work, family, tiles, groups, packed=True)
     yield (main,) if main.splits == 1 else (main, uneven_combine(work, groups, "combine", rows_per_block=1))
 
 
-def readers(work: Attention, block_m: int, packed: bool) -> tuple[int, int]:
-    """The blocks that read one KV head: a head's query tiles, and the heads that have tiles of their own."""
+def readers(work: Attention, block_m: int, packed: bool) -> tuple[float, int]:
+    """The blocks that read one KV head: a head's mean query tiles, and the heads with their own tiles."""
     pack = work.group if packed else 1
-    return ceil_div(work.q_len * pack, block_m), work.group // pack
+    return work.query_tiles(block_m, pack) / work.batch, work.group // pack
 
 
 def with_kv_sharing(launch: Launch, sharing: Sharing) -> Launch:
@@ -57,11 +57,11 @@ def with_kv_sharing(launch: Launch, sharing: Sharing) -> Launch:
     return launch._replace(operands=(queries, keys._replace(sharing=sharing), *results))
 
 
-def by_splits(work: Attention, splits_of: Callable[[int], int]) -> BySplits:
+def by_splits(work: Attention, splits_of: Callable[[Sequences], int]) -> BySplits:
     """The batch's sequences, by the splits that their lengths earn them."""
     groups = defaultdict(list)
     for run in work.sequences:
-        groups[splits_of(run.kv_len)].append(run)
+        groups[splits_of(run)].append(run)
     return groups
 
 
@@ -85,4 +85,5 @@ def uneven_combine(
 
 
 def _mean_splits(work: Attention, groups: BySplits) -> int:
-    return ceil_div(sum(splits * run.batch for splits, runs in groups.items() for run in runs), work.batch)
+    rows = sum(splits * run.batch * run.q_len for splits, runs in groups.items() for run in runs)
+    return ceil_div(rows, work.tokens)

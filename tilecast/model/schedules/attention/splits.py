@@ -24,7 +24,7 @@ class Grid(NamedTuple):
     work_tiles: int
     sms: int
     kv_blocks: int  # of the longest sequence
-    m_blocks: int = 1  # query tiles of one head
+    m_blocks: int = 1  # the most query tiles of one head
     kv_head_bytes: float = 0.0
     masked: bool = False
     keys: int = 0
@@ -34,7 +34,7 @@ class Grid(NamedTuple):
         pack = work.group if packed else 1
         m_blocks, kv_len = ceil_div(work.q_len * pack, block_m), work.kv_len
         keys = min(kv_len, work.window + block_m) if work.window else kv_len
-        tiles = work.batch * work.q_heads // pack * m_blocks
+        tiles = work.q_heads // pack * work.query_tiles(block_m, pack)
         return cls(
             tiles, gpu.sms, ceil_div(keys, block_n), m_blocks, kv_len * work.key_bytes, work.masked, keys
         )

@@ -38,12 +38,14 @@ def forward(
     the longest sequence rather than the keys that each tile sees, so some find nothing to do.
     """
     pack = work.group if packed else 1
-    heads, q_tiles = work.q_heads // pack, ceil_div(work.q_len * pack, tiles.block_m)
+    heads = work.q_heads // pack
     blocks: list[Blocks] = []
-    keys_read = 0.0
+    keys_read, all_q_tiles = 0.0, 0
     cut = ceil_div(ceil_div(work.kv_len, tiles.block_n), splits) if fixed_cuts else 0
-    for batch, kv_len in work.sequences:
-        runs = _query_tiles(work, kv_len, tiles, pack)
+    for batch, q_len, kv_len in work.sequences:
+        q_tiles = ceil_div(q_len * pack, tiles.block_m)
+        all_q_tiles += batch * q_tiles
+        runs = _query_tiles(work, q_len, kv_len, tiles, pack)
         steps = sum(run.length * (run.first_steps + run.last_steps) for run in runs) / 2
         # Keys past the end are never fetched.
         overhang = -kv_len % tiles.block_n * (1 if work.masked else q_tiles)
@@ -51,7 +53,9 @@ def forward(
         blocks += [part for run in runs for part in _split(run._replace(copies=batch * heads), splits, cut)]
 
     kv_bytes = work.kv_bytes
-    sharing = Sharing(q_tiles, splits * work.batch, heads // work.kv_heads, lockstep=not work.masked)
+    sharing = Sharing(
+        all_q_tiles / work.batch, splits * work.batch, heads // work.kv_heads, lockstep=not work.masked
+    )
     operands = (
         Operand("Q", "input", work.q_bytes, splits),
         Operand("K and V", "input", kv_bytes, max(1.0, keys_read * work.key_bytes / kv_bytes), sharing),
@@ -75,7 +79,7 @@ def forward(
 
 def combine(work: Attention, splits: int, family: str, rows_per_block: int, threads: int = 128) -> Launch:
     """The launch that merges the splits' partial results, one split a step."""
-    blocks = Blocks.alike(ceil_div(work.batch * work.q_heads * work.q_len, rows_per_block), splits)
+    blocks = Blocks.alike(ceil_div(work.tokens * work.q_heads, rows_per_block), splits)
     operands = (partials(work, splits, "fresh"), Operand("O", "output", work.out_bytes))
     step = Work(vector_flops=2.0 * rows_per_block * work.v_head_dim, exps=rows_per_block)
     smem_bytes = 4 * splits * (rows_per_block + 1) if splits <= 128 else 0
@@ -84,7 +88,7 @@ def combine(work: Attention, splits: int, family: str, rows_per_block: int, thre
 
 def partials(work: Attention, splits: int, role: Literal["scratch", "fresh"]) -> Operand:
     """Each split's output row and its log-sum-exp, in fp32."""
-    size = 4.0 * splits * work.batch * work.q_heads * work.q_len * (work.v_head_dim + 1)
+    size = 4.0 * splits * work.tokens * work.q_heads * (work.v_head_dim + 1)
     return Operand("partial results", role, size)
 
 
@@ -106,14 +110,14 @@ def _block_work(work: Attention, tiles: Tiles, splits: int) -> tuple[Work, Work]
     return step, Work(vector_flops=2 * rescale_flops, sram_bytes=q_tile + 2 * out_tile)
 
 
-def _query_tiles(work: Attention, kv_len: int, tiles: Tiles, pack: int) -> list[Blocks]:
+def _query_tiles(work: Attention, q_len: int, kv_len: int, tiles: Tiles, pack: int) -> list[Blocks]:
     """The key blocks that each query tile of one head visits: all of them, or those that its mask leaves."""
-    count, block_n = ceil_div(work.q_len * pack, tiles.block_m), tiles.block_n
-    if not work.masked or (work.q_len == 1 and not work.window):
+    count, block_n = ceil_div(q_len * pack, tiles.block_m), tiles.block_n
+    if not work.masked or (q_len == 1 and not work.window):
         steps = ceil_div(kv_len, block_n)
         return [Blocks(count, steps, steps)]
 
-    tokens, earlier = tiles.block_m / pack, kv_len - work.q_len
+    tokens, earlier = tiles.block_m / pack, kv_len - q_len
     window = work.window if 0 < work.window < kv_len else 0
 
     def steps_of(tile: int) -> int:
@@ -123,9 +127,7 @@ def _query_tiles(work: Attention, kv_len: int, tiles: Tiles, pack: int) -> list[
 
     def run(first: int, stop: int, edges: int) -> Blocks:
         low, high = steps_of(first), steps_of(stop - 1)
-        masked = edges * max(1.0, min(tokens, work.q_len) / block_n) + (
-            earlier % block_n > 0 and work.q_len > 1
-        )
+        masked = edges * max(1.0, min(tokens, q_len) / block_n) + (earlier % block_n > 0 and q_len > 1)
         return Blocks(stop - first, low, high, masked_steps=min(masked, (low + high) / 2))
 
     # Work rises until the window is full. The last tile may be ragged, so it stands alone.

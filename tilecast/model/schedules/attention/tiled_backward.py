@@ -38,11 +38,11 @@ def _main(work: Attention, family: str, tiles: Tiles, dq_sum_bytes: float, dkv_b
     rows, keys = tiles.block_m, tiles.block_n
     blocks = tuple(
         run._replace(copies=batch * work.q_heads)
-        for batch, kv_len in work.sequences
-        for run in _key_tiles(work, kv_len, tiles)
+        for batch, q_len, kv_len in work.sequences
+        for run in _key_tiles(work, q_len, kv_len, tiles)
     )
     steps = sum(run.length * run.copies * (run.first_steps + run.last_steps) for run in blocks) / 2
-    visits = max(1.0, steps / (work.batch * work.q_heads * ceil_div(work.q_len, rows)))
+    visits = max(1.0, steps / (work.q_heads * work.query_tiles(rows)))
     key_tiles = ceil_div(work.kv_len, keys)
     operands = (
         Operand("Q and dO", "input", work.q_bytes + work.out_bytes, visits, Sharing(key_tiles)),
@@ -79,17 +79,17 @@ def _main(work: Attention, family: str, tiles: Tiles, dq_sum_bytes: float, dkv_b
     )
 
 
-def _key_tiles(work: Attention, kv_len: int, tiles: Tiles) -> list[Blocks]:
+def _key_tiles(work: Attention, q_len: int, kv_len: int, tiles: Tiles) -> list[Blocks]:
     """The query tiles that see each key tile of one head. Under a mask the first keys are seen most."""
-    count, q_tiles = ceil_div(kv_len, tiles.block_n), ceil_div(work.q_len, tiles.block_m)
+    count, q_tiles = ceil_div(kv_len, tiles.block_n), ceil_div(q_len, tiles.block_m)
     if not work.masked:
         return [Blocks(count, q_tiles, q_tiles)]
 
-    earlier, reach = kv_len - work.q_len, work.window or kv_len
+    earlier, reach = kv_len - q_len, work.window or kv_len
 
     def steps_of(tile: int) -> int:
         first_query = max(0, tile * tiles.block_n - earlier)
-        stop_query = min(work.q_len, (tile + 1) * tiles.block_n - 1 + reach - earlier)
+        stop_query = min(q_len, (tile + 1) * tiles.block_n - 1 + reach - earlier)
         return max(0, ceil_div(stop_query, tiles.block_m) - first_query // tiles.block_m)
 
     # The count changes steadily between the tiles at which either end of the query range meets a limit.

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 from tilecast.hw_profiles import Gpu
 from tilecast.model.dtypes import ELEMENT_BYTES
-from tilecast.model.launch import Launch, Plan, Sharing, ceil_div, round_up
+from tilecast.model.launch import Launch, Plan, Sharing, ceil_div, next_power_of_two, round_up
 from tilecast.model.schedules.attention import split_kv
-from tilecast.model.schedules.attention.limits import next_power_of_two
 from tilecast.model.schedules.attention.splits import fa2_rule, unsplit
 from tilecast.model.schedules.attention.tiled import Tiles
 from tilecast.model.schedules.attention.tiled_backward import backward
@@ -47,7 +46,7 @@ def _tiles(work: Attention, gpu: Gpu, choice: KernelChoice, decode: bool) -> tup
     block_m, block_n, stages, smem_bytes = _fitting(work, gpu, choice, decode, dim, v_dim)
 
     # Registers hold the fp32 accumulator and scores, and Q unless wgmma reads it from shared memory.
-    wgmma = gpu.architecture in ("hopper", "blackwell") and block_m >= WGMMA_ROWS
+    wgmma = gpu.has("async_mma") and block_m >= WGMMA_ROWS
     wgmma = wgmma and (choice.warps or WGMMA_WARPS) >= WGMMA_WARPS
     words = block_m * (v_dim + block_n + (0 if wgmma else int(dim * ELEMENT_BYTES[work.dtype]) // 4))
     crowded = words / (4 * gpu.warp_size) + BOOKKEEPING_REGS >= ROOMY_REGS

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 from tilecast.hw_profiles import Gpu
 from tilecast.model.dtypes import ELEMENT_BYTES, output_bytes
-from tilecast.model.launch import Blocks, Launch, Operand, Plan, Work, ceil_div
+from tilecast.model.launch import Blocks, Launch, Operand, Plan, Work, ceil_div, next_power_of_two
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.schedules.elementwise import one_pass
 from tilecast.model.schedules.gemm.library import library_gemm
-from tilecast.model.schedules.gemm.tiles import power_of_two
 from tilecast.model.workloads import Attention, Elementwise, Gemm
 
 WARP_ROW_LIMIT = 2048  # the longest row that torch keeps in one warp's registers
@@ -70,7 +69,7 @@ def _chain(*launches: Launch) -> Plan:
 def _softmax(kernel: str, rows: int, keys: int, read_bytes: float, write_bytes: float) -> Launch:
     """A warp takes a short row, padded to a power of two, and 32 warps a long one. A step is a load."""
     if keys <= WARP_ROW_LIMIT:
-        padded, steps = power_of_two(keys), ceil_div(keys, 32)
+        padded, steps = next_power_of_two(keys), ceil_div(keys, 32)
         threads, regs = 128, max(32, 16 + padded // 32)
         block_rows = reductions = 8 if padded <= 128 else 4
     else:

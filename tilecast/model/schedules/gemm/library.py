@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilecast.hw_profiles import Gpu
+from tilecast.hw_profiles.architectures import GemmLibrary
 from tilecast.model.dtypes import ELEMENT_BYTES, has_tensor_cores, output_bytes
 from tilecast.model.launch import Blocks, Launch, Operand, Plan, Sharing, Work, ceil_div
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.schedules.elementwise import helper_pass
-from tilecast.model.schedules.gemm.tiles import LIBRARIES, STEP_BYTES, Library, Tile, choose_tile
+from tilecast.model.schedules.gemm.tiles import STEP_BYTES, Tile, choose_tile
 from tilecast.model.workloads import Elementwise, Gemm
 
 WIDEN_FLOPS = 4  # to unpack and scale one quantised weight: two instructions, rated at two FLOPs each
@@ -35,7 +36,7 @@ def plans(work: Gemm, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
 
 def library_gemm(work: Gemm, gpu: Gpu, kernel: str = "GEMM") -> Plan:
     """The product, and the launch that sums its parts if K is split."""
-    library, dtype = LIBRARIES[gpu.architecture], math_dtype(work.dtype, work.weight_dtype, gpu)
+    library, dtype = gpu.arch.gemm, math_dtype(work.dtype, work.weight_dtype, gpu)
     family = "gemm-fp8" if _promotes(dtype, gpu) else "gemm"
     steps = ceil_div(work.k, _depth(dtype))
     tile = choose_tile(library, gpu.sms, largest_tile(dtype, gpu), work.batch, work.m, work.n, steps)
@@ -49,7 +50,7 @@ def library_gemm(work: Gemm, gpu: Gpu, kernel: str = "GEMM") -> Plan:
     return main, helper_pass(total, "gemm-sum")
 
 
-def product(kernel: str, family: str, shape: Grouped, tile: Tile, library: Library, gpu: Gpu) -> Launch:
+def product(kernel: str, family: str, shape: Grouped, tile: Tile, library: GemmLibrary, gpu: Gpu) -> Launch:
     """The launch that multiplies `shape` in tiles, widening any weights that are stored narrower."""
     block_m, block_n, splits = tile
     dtype = math_dtype(shape.dtype, shape.weight_dtype, gpu)
@@ -89,7 +90,7 @@ def product(kernel: str, family: str, shape: Grouped, tile: Tile, library: Libra
     )
 
 
-def _threads_and_regs(area: int, library: Library, gpu: Gpu) -> tuple[int, int]:
+def _threads_and_regs(area: int, library: GemmLibrary, gpu: Gpu) -> tuple[int, int]:
     if library.warpgroups:
         threads, regs = 384, 168  # one warpgroup loads and two multiply
     else:
@@ -117,10 +118,10 @@ def _depth(dtype: str) -> int:
 
 def _promotes(dtype: str, gpu: Gpu) -> bool:
     """Hopper sums fp8 products in few bits, so each step's are added to a second, fp32, accumulator."""
-    return dtype == "fp8" and gpu.architecture == "hopper"
+    return dtype == "fp8" and gpu.has("short_fp8_sums")
 
 
-def _sram_reads(tile: Tile, library: Library) -> int:
+def _sram_reads(tile: Tile, library: GemmLibrary) -> int:
     """Rows of the two operands that a step reads from shared memory."""
     short, long = sorted(tile[:2])
     if library.warpgroups:  # each slab of one operand meets all of the other
@@ -129,7 +130,7 @@ def _sram_reads(tile: Tile, library: Library) -> int:
     return short * ceil_div(long, 64) + long * ceil_div(short, 64)  # each warp owns 64 x 64 results
 
 
-def _cluster_size(blocks: int, library: Library, sms: int) -> int:
+def _cluster_size(blocks: int, library: GemmLibrary, sms: int) -> int:
     """Blocks that share each load. Clusters of eight cannot use the last SMs of each GPC; pairs can."""
     return 1 if not library.warpgroups else 8 if 11 * blocks <= 10 * sms else 2
 
@@ -143,7 +144,7 @@ def _operands(shape: Grouped, tile: Tile, cluster: int, gpu: Gpu) -> tuple[Opera
         cluster_n = min(n_tiles, cluster, 4)
         cluster_m = min(m_tiles, cluster // cluster_n, 4)
     # Tiles run in bands, so that those in flight on one L2 form a square and share the most.
-    band = min(m_tiles, math.sqrt(gpu.sms / gpu.l2_partitions if gpu.arch.vendor == "amd" else gpu.sms))
+    band = min(m_tiles, math.sqrt(gpu.sms / gpu.l2_partitions if gpu.has("private_l2") else gpu.sms))
     input_bytes = shape.rows * shape.k * ELEMENT_BYTES[shape.dtype]
     weight_bytes = shape.groups * shape.n * shape.k * ELEMENT_BYTES[shape.weight_dtype]
     results = shape.rows * shape.n

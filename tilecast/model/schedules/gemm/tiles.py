@@ -8,6 +8,9 @@ from functools import lru_cache
 from math import ceil
 from typing import NamedTuple
 
+from tilecast.hw_profiles.architectures import GemmLibrary
+from tilecast.model.launch import next_power_of_two
+
 STEP_BYTES = 128  # of each row of a tile: one swizzled line of shared memory
 LONGEST_SIDE = 256
 
@@ -21,29 +24,6 @@ EACH_SPLIT = 600
 UNHIDDEN = 0.3  # the share of the less busy resource's time that is counted as well
 
 
-class Library(NamedTuple):
-    """The kernels that a vendor ships for one architecture."""
-
-    sides: tuple[int, ...]  # one side of a tile is among these
-    granule: int  # the other is a multiple of this, or with 0 a power of two
-    tensor_flops_per_clock: int  # of the SM that the heuristic was tuned on
-    max_stages: int = 4
-    least_split_steps: int = 6  # 0 if it never splits K
-    warpgroups: bool = False  # persistent blocks in clusters, whose tensor cores read shared memory
-    slab_rows: int = 64  # of one operand, that one such instruction takes
-
-
-LIBRARIES = {
-    "ampere": Library((64, 128, 256), 0, 2048),
-    "ada": Library((64, 128, 256), 0, 1024),
-    "hopper": Library((64, 128, 192, 256), 8, 4096, 16, 20, warpgroups=True),
-    "blackwell": Library((64, 128, 256), 8, 8192, 16, 20, warpgroups=True, slab_rows=128),
-    "cdna2": Library((32, 64, 128, 256), 0, 1024),
-    "cdna3": Library((32, 64, 128, 256), 16, 2048),
-    "rdna3": Library((32, 64, 128), 0, 1024),
-}
-
-
 class Tile(NamedTuple):
     block_m: int
     block_n: int
@@ -51,7 +31,7 @@ class Tile(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def choose_tile(library: Library, sms: int, largest: int, batch: int, m: int, n: int, steps: int) -> Tile:
+def choose_tile(library: GemmLibrary, sms: int, largest: int, batch: int, m: int, n: int, steps: int) -> Tile:
     """The tile, of at most `largest` results, for `batch` products of m x n that take `steps` along K."""
     streaming = batch * (m + n) * steps * ROW_STREAM / sms
     each_split = EACH_SPLIT + batch * m * n * 8 / STEP_BYTES * ROW_STREAM / sms  # fp32, written and read
@@ -78,7 +58,7 @@ def choose_tile(library: Library, sms: int, largest: int, batch: int, m: int, n:
 
 @lru_cache(maxsize=64)  # a layer's two projections back to the hidden size have the same
 def _shapes(
-    library: Library, sms: int, largest: int, batch: int, m: int, n: int
+    library: GemmLibrary, sms: int, largest: int, batch: int, m: int, n: int
 ) -> set[tuple[int, int, int]]:
     """For each side and either way round, the longest tile, and the shortest that needs no more waves.
 
@@ -88,18 +68,13 @@ def _shapes(
     for across, along, upright in ((n, m, True), (m, n, False)):
         for side in library.sides:
             longest = min(LONGEST_SIDE, largest // side)
-            longest = longest // granule * granule if granule else power_of_two(longest + 1) // 2
+            longest = longest // granule * granule if granule else next_power_of_two(longest + 1) // 2
             panels, fewest = batch * ceil(across / side), ceil(along / longest)
             for count in {fewest, ceil(panels * fewest / sms) * sms // panels}:
                 length = ceil(along / count)
-                length = ceil(length / granule) * granule if granule else max(16, power_of_two(length))
+                length = ceil(length / granule) * granule if granule else max(16, next_power_of_two(length))
                 tiles = panels * ceil(along / length)
                 shapes.add((length, side, tiles) if upright else (side, length, tiles))
             if side >= across:  # a wider one would only add padding
                 break
     return shapes
-
-
-def power_of_two(size: int) -> int:
-    """The least that holds `size`."""
-    return 1 << (size - 1).bit_length()

@@ -35,7 +35,7 @@ def tiles_for(impl: str, work: Attention, gpu: Gpu, choice: KernelChoice) -> Seq
     lacking = {
         "a backward pass": work.phase == "backward",
         "`window`": 0 < work.window < work.kv_len,
-        "uneven `kv_lens`": len(work.sequences) > 1,
+        "uneven `q_lens` or `kv_lens`": len(work.sequences) > 1,
         "a paged cache": choice.page_size or choice.engine,
         "`splits`": impl not in DECODE_IMPLS and ((choice.splits or 1) > 1 or choice.split_policy),
     }

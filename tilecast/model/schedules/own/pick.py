@@ -64,7 +64,7 @@ def _candidates(work: Attention, gpu: Gpu, choice: KernelChoice) -> list[str]:
     """The kernels worth timing when none is named."""
     if choice.splits or choice.split_policy:
         return ["split-kv"]
-    prefill = ["wgmma", "mma"] if gpu.architecture == "hopper" else ["mma"]
+    prefill = ["wgmma", "mma"] if gpu.has("wgmma") else ["mma"]
     if choice.has_tiles:
         asked = choice.block_m, choice.block_n
         built = [

@@ -5,8 +5,7 @@ Register counts are those of the kernels as compiled for Hopper. They move a lit
 
 from dataclasses import dataclass, replace
 
-from tilecast.model.launch import ceil_div
-from tilecast.model.schedules.attention.limits import next_power_of_two
+from tilecast.model.launch import ceil_div, next_power_of_two
 
 WARP = 32
 WARPGROUP_ROWS = 64  # of a tile, for each four warps that issue wgmma together

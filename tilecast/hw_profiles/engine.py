@@ -1,0 +1,154 @@
+"""A serving engine as data: its attention backends, its budgets, its memory rules and its host's costs."""
+
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from tilecast.errors import MAX_SIZE, InputError, unknown
+from tilecast.hw_profiles.architectures import ARCHITECTURES, Capability
+from tilecast.hw_profiles.constants import HostCosts, Table
+from tilecast.hw_profiles.families import kernel_constants
+from tilecast.hw_profiles.reading import checked, is_path, read_profile
+from tilecast.hw_profiles.schema import Bytes, Count, Gpu
+
+ENGINE_FOLDER = Path(__file__).parent / "engines"
+ENGINES = tuple(sorted(path.stem for path in ENGINE_FOLDER.glob("*.toml")))
+
+# By architecture. One number serves them all.
+Costs = Annotated[
+    dict[str, Annotated[float, Field(ge=0, le=1e6)]],
+    BeforeValidator(lambda us: us if isinstance(us, dict) else dict.fromkeys(ARCHITECTURES, us)),
+    Field(min_length=1),
+]
+
+
+class Rule(Table):
+    """An entry of a list, of which the first that matches applies."""
+
+    capability: Capability | None = None
+    min_hbm_capacity: Bytes = 0
+
+    def matches(self, gpu: Gpu) -> bool:
+        return gpu.hbm_capacity >= self.min_hbm_capacity and (not self.capability or gpu.has(self.capability))
+
+
+class Budget(Rule):
+    chunk_size: Count = Field(gt=0)  # tokens in a step
+    max_seqs: Count = Field(gt=0)
+
+
+class Backend(Rule):
+    impl: str
+    latent: bool = False  # it is for MLA, and for nothing else
+    kv_dtype: Literal["bf16", "fp16", "fp8"] | None = None
+    max_q_len: int = Field(MAX_SIZE, gt=0)
+    max_group: int = Field(MAX_SIZE, gt=0)
+    head_dims: tuple[Count, ...] = ()
+    windows: bool = True
+
+
+class Fa3Build(Table):
+    """How the engine builds and calls FlashAttention-3."""
+
+    family: str = "fa3"
+    plans_once: bool = False  # the tile scheduler runs once in a step, for all layers
+    two_level_fp8: bool = False  # each step's fp8 products are added to a second accumulator
+    graph_tokens: Count = Field(0, ge=0)  # decode steps of up to so many tokens are captured in a graph,
+    graph_splits: Count = Field(0, ge=0)  # whose buffers allow this many splits
+
+    @field_validator("family")
+    @classmethod
+    def _known(cls, family: str) -> str:
+        families = kernel_constants(next(iter(ARCHITECTURES)))
+        if family not in (builds := [name for name in families if f"{name}-decode" in families]):
+            raise unknown("build", family, builds)
+        return family
+
+
+class EngineAttention(Table):
+    page_size: Count = Field(gt=0)
+    kv_write: Literal["block-per-token", "streamed"] = "streamed"
+    backends: tuple[Backend, ...] = ()
+    fa3: Fa3Build = Field(default_factory=Fa3Build)
+
+
+class EngineMemory(Table):
+    fraction: float = Field(gt=0, le=1)
+
+
+class Host(Table):
+    checked_on: tuple[str, ...] = ()  # GPUs whose published requests check these costs
+    layer_us: Costs
+    sequence_us: Costs
+    graph_launch_us: Costs
+
+    @field_validator(*HostCosts.model_fields)
+    @classmethod
+    def _known(cls, costs: dict[str, float]) -> dict[str, float]:
+        if stray := costs.keys() - ARCHITECTURES.keys():
+            raise unknown("architecture", min(stray), ARCHITECTURES)
+        return costs
+
+
+class Engine(Table):
+    name: str  # what `engine` takes to get it again: a built-in's name, or a file's path
+    title: str = Field(min_length=1)
+    release: str = ""  # that the file describes
+    budgets: tuple[Budget, ...]
+    attention: EngineAttention
+    memory: EngineMemory
+    host: Host
+
+    @field_validator("budgets")
+    @classmethod
+    def _cover_every_gpu(cls, budgets: tuple[Budget, ...]) -> tuple[Budget, ...]:
+        if not budgets or budgets[-1].capability or budgets[-1].min_hbm_capacity:
+            raise InputError("the last one must have no condition, so that every GPU has one")
+        return budgets
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def budget(self, gpu: Gpu) -> Budget:
+        return next(budget for budget in self.budgets if budget.matches(gpu))
+
+    def host_us(self, gpu: Gpu, cost: str) -> float:
+        """One of HostCosts. What a GPU's file measured for this engine comes first."""
+        if (measured := getattr(gpu.host.get(self.name), cost, None)) is not None:
+            return float(measured)
+        costs: dict[str, float] = getattr(self.host, cost)
+        return costs[gpu.arch.nearest(costs)]
+
+
+EngineLike = Engine | str | Path
+
+
+def load_engine(engine: EngineLike | None) -> Engine | None:
+    """A built-in engine, whose name may have a version after it, or a TOML file. "none" is no engine."""
+    if engine is None or isinstance(engine, Engine):
+        return engine
+    if is_path(engine):
+        return read_profile(Path(engine), lambda keys: _from_file(keys | {"name": str(engine)}))
+    if (text := str(engine).strip().lower()) in ("", "none"):
+        return None
+    if name := next((name for name in ENGINES if text.startswith(name)), None):
+        return builtin_engine(name)
+    raise unknown("`engine`", text, (*ENGINES, "a TOML file"))
+
+
+@cache
+def builtin_engine(name: str) -> Engine:
+    return read_profile(ENGINE_FOLDER / f"{name}.toml", lambda keys: checked(Engine, keys | {"name": name}))
+
+
+def _from_file(keys: dict[str, Any]) -> Engine:
+    engine = checked(Engine, keys)
+    if any(engine.host == builtin_engine(name).host for name in ENGINES):
+        return engine
+    # The timings that checked a built-in engine's costs say nothing of other ones.
+    return engine.model_copy(update={"host": engine.host.model_copy(update={"checked_on": ()})})
