@@ -132,6 +132,8 @@ def load_engine(engine: EngineLike | None) -> Engine | None:
     """A built-in engine, whose name may have a version after it, or a TOML file. "none" is no engine."""
     if engine is None or isinstance(engine, Engine):
         return engine
+    if engine in ENGINES:
+        return builtin_engine(engine)
     if is_path(engine):
         return read_profile(Path(engine), lambda keys: _from_file(keys | {"name": str(engine)}))
     if (text := str(engine).strip().lower()) in ("", "none"):

@@ -130,6 +130,7 @@ def gemm(
     cache: str = "cold",
 ) -> Estimate:
     """One matrix product of an m x k activation and an n x k weight."""
+    require_sizes(m=m, n=n, k=k)
     dtype = parse_dtype(dtype)
     workload = Gemm(m, n, k, dtype, parse_dtype(weight_dtype, "weight_dtype") if weight_dtype else dtype)
     return predict(workload, load_gpu(gpu), KernelChoice(impl), is_warm(cache))

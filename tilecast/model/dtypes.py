@@ -40,7 +40,7 @@ def parse_dtype(text: str, argument: str = "dtype") -> str:
 
 def output_bytes(dtype: str) -> float:
     """Bytes of one result: products of narrow operands come out in 16 bits."""
-    return max(ELEMENT_BYTES[dtype], 2.0)
+    return 4.0 if dtype == "fp32" else 2.0
 
 
 def has_tensor_cores(gpu: Gpu, dtype: str) -> bool:

@@ -1,17 +1,22 @@
 """The typed, immutable answer that every output renders."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
-from tilecast.hw_profiles import Evidence, Gpu
+from tilecast.hw_profiles import Accuracy, Evidence, Gpu
+from tilecast.model.dtypes import peak_flops
 from tilecast.model.launch import Blocks, Launch
 from tilecast.model.resources import Bound, Busy, Traffic
 from tilecast.model.result import Result
 from tilecast.model.timing.core import TimedLaunch, time_launch
+from tilecast.model.workloads import Collective, HostWork
 
 WEAKEST_FIRST: tuple[Evidence, ...] = ("extrapolated", "published", "measured")
+# A judgement, since nothing checks it: wider than the range of any family that was checked.
+UNCHECKED = Accuracy(evidence="extrapolated", low=0.7, high=1.5)
+# Whole requests check host costs only in sum, so this is a judgement too: engines' releases differ as much.
+HOST_CHECKED = Accuracy(evidence="published", low=0.6, high=2.0)
 IDLE = Launch("none", "elementwise", 32, 0, 0, (Blocks.alike(1, 0),), ())  # the `main` of host work
 
 
@@ -35,12 +40,39 @@ class Estimate(Result):
     impl: str
     launches: tuple[TimedLaunch, ...]
     time_us: float
-    low_us: float  # with high_us, an 80% range
-    high_us: float
-    ideal_us: float  # useful FLOPs or unavoidable bytes at rated peaks
-    evidence: Evidence
     throttle_us: float = 0.0  # of time_us, what the power limit adds
     host_us: float = 0.0  # of time_us, for which the GPU waits for an engine's host
+    stand_in: bool = False  # the workload only resembles what runs, so its timings are no evidence
+
+    @property
+    def low_us(self) -> float:
+        """With `high_us`, an 80% range. Only a warm cache beats the ideal."""
+        return max(self.time_us * self._accuracy.low, self.ideal_us if self.ideal_us <= self.time_us else 0.0)
+
+    @property
+    def high_us(self) -> float:
+        return self.time_us * self._accuracy.high
+
+    @property
+    def evidence(self) -> Evidence:
+        return self._accuracy.evidence
+
+    @cached_property
+    def ideal_us(self) -> float:
+        """Useful FLOPs or unavoidable bytes at rated peaks."""
+        work, gpu = self.workload, self.gpu
+        if isinstance(work, Collective):
+            return 1e6 * work.sent_bytes / gpu.peer_bandwidth(work.gpus)
+        return 1e6 * max(work.flops / peak_flops(gpu, work.dtype), work.min_bytes / gpu.hbm_bandwidth)
+
+    @cached_property
+    def _accuracy(self) -> Accuracy:
+        work, checked = self.workload, self.gpu.accuracy
+        if self.stand_in or not checked:
+            return UNCHECKED
+        if isinstance(work, HostWork):
+            return HOST_CHECKED if self.gpu.name in work.engine.host.checked_on else UNCHECKED
+        return checked.get(self.main.launch.family, {}).get(work.kind, UNCHECKED)
 
     @property
     def flops(self) -> float:
@@ -48,7 +80,9 @@ class Estimate(Result):
 
     @cached_property
     def main(self) -> TimedLaunch:
-        return main_launch(self.launches or (time_launch(IDLE, self.gpu),))
+        """The longest launch that does the call's own work: never a combine."""
+        launches = self.launches or [time_launch(IDLE, self.gpu)]
+        return max(launches, key=lambda timed: (not timed.launch.auxiliary, timed.time_us))
 
     @cached_property
     def traffic(self) -> Traffic:
@@ -61,10 +95,3 @@ class Estimate(Result):
     @property
     def bound(self) -> Bound:
         return self.busy_us.bound
-
-
-def main_launch(launches: Sequence[TimedLaunch]) -> TimedLaunch:
-    """The longest launch that does the call's own work: never a combine."""
-    if len(launches) == 1:
-        return launches[0]
-    return max(launches, key=lambda timed: (not timed.launch.auxiliary, timed.time_us))

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from functools import lru_cache
 
 from tilecast.errors import unknown
-from tilecast.model.launch import ceil_div
+from tilecast.model.launch import ceil_div, larger, smaller
 
 ROUTINGS = ("uniform", "random", "balanced", "power_law_1.01")
 _POWER_LAW = re.compile(r"power_law_(\d(\.\d+)?)")
 
 
+@lru_cache(maxsize=64)
 def parse_routing(text: str) -> str:
     """`uniform` (also `random`), `balanced`, or `power_law_` and an exponent."""
     name = str(text).strip().lower().replace("-", "_")
@@ -45,6 +46,8 @@ def row_tiles(routing: str, tokens: int, experts: int, topk: int, block_m: int) 
 
 def busiest_share(routing: str, total: float, gpus: int, most: float = math.inf) -> float:
     """How many of `total` rows or experts the busiest of some GPUs can expect, if each can hold `most`."""
+    if gpus == 1:
+        return larger(1.0, smaller(most, total))
     mean = total / gpus
     variance = 0.0 if routing == "balanced" else mean * max(0.0, 1 - mean / most) * (1 - 1 / gpus)
     # The largest of n normal draws lies about sqrt(ln n) deviations out, for as many GPUs as share a layer.

@@ -127,8 +127,7 @@ class Attention:
         return q_len * reach - short * (short + 1) // 2
 
 
-@dataclass(frozen=True)
-class Gemm:
+class Gemm(NamedTuple):
     """`batch` products of an m x k activation and an n x k weight."""
 
     m: int
@@ -137,9 +136,6 @@ class Gemm:
     dtype: str = "bf16"
     weight_dtype: str = "bf16"
     batch: int = 1
-
-    def __post_init__(self) -> None:
-        require_sizes(m=self.m, n=self.n, k=self.k, batch=self.batch)
 
     @property
     def kind(self) -> str:
@@ -168,8 +164,7 @@ class Gemm:
         return self.input_bytes + self.weight_bytes + self.out_bytes
 
 
-@dataclass(frozen=True)
-class Elementwise:
+class Elementwise(NamedTuple):
     """One pass over `rows` tokens: a norm, RoPE, an activation, a cast."""
 
     name: str
@@ -180,8 +175,13 @@ class Elementwise:
     exps: float = 0.0
     reduces: bool = False  # each row is summed before it is written, as in a norm
 
-    dtype = "fp32"
-    kind = "elementwise"
+    @property
+    def dtype(self) -> str:
+        return "fp32"
+
+    @property
+    def kind(self) -> str:
+        return "elementwise"
 
     @property
     def min_bytes(self) -> float:

@@ -1,5 +1,8 @@
 """What one forward step launches on one GPU, in order, with how often each call runs."""
 
+from collections.abc import Iterable, Iterator
+
+from tilecast.model.estimate import Workload
 from tilecast.model.launch import ceil_div
 from tilecast.model.llm.attention import attention_calls
 from tilecast.model.llm.deployment import Deployment
@@ -7,7 +10,7 @@ from tilecast.model.llm.layers import Matrix, Mlp, Moe
 from tilecast.model.llm.operations import (
     Call,
     Calls,
-    Part,
+    Parts,
     count_tokens,
     exchange,
     fullest_share,
@@ -17,43 +20,37 @@ from tilecast.model.llm.operations import (
 from tilecast.model.workloads import Experts, HostWork
 
 
-def forward_calls(deployment: Deployment, parts: tuple[Part, ...]) -> Calls:
-    """The replica's `parts` through every stage. Layers of one kind are listed only once."""
-    model = deployment.model
+def forward_calls(deployment: Deployment, parts: Parts) -> Iterator[tuple[int, Iterable[Call]]]:
+    """The replica's `parts` through every stage: each kind of layer's count, and its calls."""
+    model, layers = deployment.model, deployment.model.layers
     own = fullest_share(parts, deployment.attention_groups)  # what one GPU attends for
     tp_group = fullest_share(parts, deployment.stage_gpus // deployment.tp)
     own_tokens = count_tokens(own)
 
-    yield from _times(model.layers, _residual(deployment, own_tokens))
+    yield layers, _residual(deployment, own_tokens)
     for layer in model.attention:
-        yield from _times(layer.layers, attention_calls(deployment, layer, own))
-    yield from _times(model.layers, _all_reduce(deployment, deployment.attention_tp, own_tokens))
+        yield layer.layers, attention_calls(deployment, layer, own)
+    yield layers, _all_reduce(deployment, deployment.attention_tp, own_tokens)
     for kind in model.feed_forward:
         if isinstance(kind, Mlp):
-            yield from _times(kind.layers, _dense(deployment, kind, count_tokens(tp_group)))
+            yield kind.layers, _dense(deployment, kind, count_tokens(tp_group))
         else:
-            yield from _times(kind.layers, _mixture(deployment, kind, own_tokens, count_tokens(parts)))
+            yield kind.layers, _mixture(deployment, kind, own_tokens, count_tokens(parts))
     if deployment.pp > 1:
         values = own_tokens * model.hidden * (1 + model.streams)
-        yield from _times(deployment.pp - 1, exchange(deployment, "send to next stage", "send", 2, values))
-    yield from _head(deployment, sum(part.sampled for part in tp_group))
+        yield deployment.pp - 1, exchange(deployment, "send to next stage", "send", 2, values)
+    yield 1, _head(deployment, sum([part.sampled for part in tp_group]))
     if engine := deployment.engine:
-        sequences = sum(part.batch for part in own)
-        yield Call(f"{engine} fixed cost a layer", "engine", HostWork(engine, "layer_us"), model.layers)
-        yield Call(f"{engine} fixed cost a sequence", "engine", HostWork(engine, "sequence_us"), sequences)
-
-
-def _times(count: int, calls: Calls) -> Calls:
-    return (
-        Call(name, group, work, count * repeats, stand_in) for name, group, work, repeats, stand_in in calls
-    )
+        sequences = sum([part.batch for part in own])
+        yield layers, [Call(f"{engine} fixed cost a layer", "engine", HostWork(engine, "layer_us"))]
+        yield sequences, [Call(f"{engine} fixed cost a sequence", "engine", HostWork(engine, "sequence_us"))]
 
 
 def _residual(deployment: Deployment, tokens: int) -> Calls:
     """What one layer does to the residual stream, around its attention and its MLP."""
     model = deployment.model
     hidden, streams = model.hidden, model.streams
-    yield _add_and_norm(deployment, tokens)._replace(repeats=1 if model.norms == 1 else 2)
+    yield Call("add and norm", "elementwise", _add_and_norm(deployment, tokens), 1 if model.norms == 1 else 2)
     if model.norms > 2 and deployment.engine:  # a bare step fuses these too
         alone = one_pass(deployment, "norm", tokens, hidden, hidden, flops=3, reduces=True)
         yield alone._replace(repeats=model.norms - 2)
@@ -63,9 +60,9 @@ def _residual(deployment: Deployment, tokens: int) -> Calls:
         yield mix._replace(repeats=4)
 
 
-def _add_and_norm(deployment: Deployment, tokens: int) -> Call:
+def _add_and_norm(deployment: Deployment, tokens: int) -> Workload:
     both = 2 * deployment.model.hidden  # a token's residual, and a sublayer's output or input
-    return one_pass(deployment, "add and norm", tokens, both, both, flops=2, reduces=True)
+    return one_pass(deployment, "add and norm", tokens, both, both, flops=2, reduces=True).workload
 
 
 def _mlp(deployment: Deployment, mlp: Mlp, tp: int, tokens: int, prefix: str = "") -> Calls:
@@ -102,13 +99,13 @@ def _mixture(deployment: Deployment, moe: Moe, own_tokens: int, tokens: int) -> 
         yield from _gather_and_scatter(deployment, gpus, tokens)
     else:
         sent = own_tokens / deployment.attention_tp * moe.topk * deployment.expert_tp * hidden
-        yield from _times(2, exchange(deployment, "all-to-all", "alltoall", gpus, sent))
+        yield from 2 * [*exchange(deployment, "all-to-all", "alltoall", gpus, sent)]
         yield from _all_reduce(deployment, deployment.attention_tp, own_tokens)
 
 
 def _head(deployment: Deployment, rows: int) -> Calls:
     model, tp = deployment.model, deployment.tp
-    yield _add_and_norm(deployment, rows)._replace(name="last norm")
+    yield Call("last norm", "elementwise", _add_and_norm(deployment, rows))
     yield product(deployment, "head", rows, Matrix(ceil_div(model.vocab, tp), model.hidden, 1, False))
     yield from exchange(deployment, "gather logits", "allgather", tp, rows * model.vocab)
 

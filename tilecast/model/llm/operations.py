@@ -35,7 +35,7 @@ Parts = Sequence[Part]
 
 
 def count_tokens(parts: Parts) -> int:
-    return sum(part.tokens for part in parts)
+    return sum([part.batch * part.q_len for part in parts])
 
 
 def fullest_share(parts: Parts, groups: int) -> Parts:

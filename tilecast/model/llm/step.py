@@ -7,17 +7,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from operator import attrgetter
 
-from tilecast.hw_profiles import Evidence
+from tilecast.hw_profiles import Engine, Evidence
 from tilecast.model.estimate import WEAKEST_FIRST, Estimate, Workload
 from tilecast.model.llm.deployment import Deployment
 from tilecast.model.llm.footprint import Memory
 from tilecast.model.llm.forward import forward_calls
 from tilecast.model.llm.operations import Group, Part, count_tokens
-from tilecast.model.predict import LIBRARY_DEFAULTS, UNCHECKED, predict
+from tilecast.model.predict import predict
 from tilecast.model.resources import Bound, Busy, Traffic
 from tilecast.model.result import Result
 from tilecast.model.schedules import require_attention_impl
-from tilecast.model.schedules.choice import KernelChoice
+from tilecast.model.schedules.choice import LIBRARY_DEFAULTS, KernelChoice
 from tilecast.model.timing.power import throttle_us
 from tilecast.model.workloads import Attention, Collective
 
@@ -25,7 +25,7 @@ EVIDENCE_SHARE = 0.1  # of the time, from which an operation's evidence counts
 CORRELATION = 0.25  # of measured operations' errors: the range then holds about 80% of the recorded steps
 ENGINE_ALL_REDUCE = KernelChoice("vllm")
 
-_predict = lru_cache(maxsize=4096)(predict)  # steps share most of their calls
+_predict = lru_cache(maxsize=1024)(predict)  # steps share most of their calls
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,9 +45,14 @@ class Step(Result):
 
     deployment: Deployment
     parts: tuple[Part, ...]
-    operations: tuple[Operation, ...]
+    _calls: tuple[tuple[str, Group, int, Estimate, float], ...]  # each an Operation, before the power limit
     time_us: float
     throttle_us: float  # of time_us, what the power limit adds
+
+    @cached_property
+    def operations(self) -> tuple[Operation, ...]:
+        slowdown = self.time_us / (self.time_us - self.throttle_us)
+        return tuple(Operation(*call[:-1], call[-1] * slowdown) for call in self._calls)
 
     @property
     def phase(self) -> str:
@@ -129,34 +134,31 @@ class Step(Result):
 
 def time_step(deployment: Deployment, *parts: Part, in_a_row: float = 1) -> Step:
     """One of `in_a_row` like steps: the power limit acts on the whole stretch."""
-    gpu = deployment.gpu
-    if deployment.impl:  # some models' layers never reach a kernel that would refuse it
-        require_attention_impl(deployment.impl)
-    choices = {
-        Attention: KernelChoice(deployment.impl, deployment.engine, in_model_graph=True),
-        Collective: ENGINE_ALL_REDUCE,
-    }
+    gpu, choices = deployment.gpu, _choices(deployment.impl, deployment.engine)
     counts: dict[tuple[str, Group, Workload, bool], int] = defaultdict(int)
-    for name, group, work, repeats, stand_in in forward_calls(deployment, parts):
-        counts[name, group, work, stand_in] += repeats
-    calls = []
+    for times, its_calls in forward_calls(deployment, parts):
+        for name, group, work, repeats, stand_in in its_calls:
+            counts[name, group, work, stand_in] += times * repeats
+    calls, launches, free_us, host_us = [], [], 0.0, 0.0
     for (name, group, work, stand_in), count in counts.items():
         choice = LIBRARY_DEFAULTS if stand_in else choices.get(type(work), LIBRARY_DEFAULTS)
         just_written = group == "elementwise"
         estimate = _predict(work, gpu, choice, just_written)  # type: ignore[arg-type]
-        calls.append((name, group, count, _unchecked(estimate) if stand_in else estimate))
-    free_us = [count * (estimate.time_us - estimate.throttle_us) for *_, count, estimate in calls]
-    launches = ((in_a_row * count, timed) for *_, count, estimate in calls for timed in estimate.launches)
-    host_us = sum(count * estimate.host_us for *_, count, estimate in calls)
+        time_us = count * (estimate.time_us - estimate.throttle_us)
+        calls.append(
+            (name, group, count, replace(estimate, stand_in=True) if stand_in else estimate, time_us)
+        )
+        launches.append((in_a_row * count, estimate.launches))
+        free_us, host_us = free_us + time_us, host_us + count * estimate.host_us
     throttle = throttle_us(gpu, launches, in_a_row * host_us) / in_a_row
-    slowdown = 1 + throttle / sum(free_us)
-    operations = (Operation(*call, time_us * slowdown) for call, time_us in zip(calls, free_us, strict=True))
-    return Step(deployment, parts, tuple(operations), sum(free_us) + throttle, throttle)
+    return Step(deployment, parts, tuple(calls), free_us + throttle, throttle)
 
 
-def _unchecked(estimate: Estimate) -> Estimate:
-    low_us, high_us = estimate.time_us * UNCHECKED.low, estimate.time_us * UNCHECKED.high
-    return replace(estimate, low_us=low_us, high_us=high_us, evidence=UNCHECKED.evidence)
+@lru_cache(maxsize=64)
+def _choices(impl: str | None, engine: Engine | None) -> dict[type, KernelChoice]:
+    if impl:  # some models' layers never reach a kernel that would refuse it
+        require_attention_impl(impl)
+    return {Attention: KernelChoice(impl, engine, in_model_graph=True), Collective: ENGINE_ALL_REDUCE}
 
 
 def range_of(operations: Sequence[Operation]) -> tuple[float, float]:

@@ -1,7 +1,7 @@
 """Schedules: what each kernel family launches for a workload. A new family is one file and one line here."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from tilecast.errors import InputError, require_choice, unknown
@@ -24,7 +24,7 @@ from tilecast.model.schedules.attention import (
     unfused,
 )
 from tilecast.model.schedules.attention.limits import needs_generic_kernel
-from tilecast.model.schedules.choice import KernelChoice
+from tilecast.model.schedules.choice import LIBRARY_DEFAULTS, KernelChoice
 from tilecast.model.schedules.gemm import library as gemm
 from tilecast.model.schedules.own import attention as own_attention
 from tilecast.model.schedules.own import linear as own_linear
@@ -90,16 +90,24 @@ VENDOR_GEMM_NAMES = ("cublas", "cutlass", "hipblaslt", "rocblas", "ck", "aiter")
 
 def schedule(workload: Workload, gpu: Gpu, choice: KernelChoice) -> tuple[str, Iterable[Plan]]:
     """The name of the implementation that runs, and the plans that it may launch."""
+    if choice is LIBRARY_DEFAULTS and not isinstance(workload, Attention):  # most of a step's calls
+        name, plans = _first_able(type(workload), gpu)
+        return name, plans(workload, gpu, choice)
     impls = LATENT_IMPLS if isinstance(workload, Attention) and workload.latent else IMPLS[type(workload)]
-    able = (name for name, impl in impls.items() if impl.runs_on(gpu))
-    name = _impl_name(workload, gpu, choice) or next(able)
-    if name not in impls:
-        raise unknown("`impl`", name, list(able))
-    if not impls[name].runs_on(gpu):
+    name = _impl_name(workload, gpu, choice) or _first_able(type(workload), gpu)[0]
+    if name not in impls or not impls[name].runs_on(gpu):
+        able = [name for name, impl in impls.items() if impl.runs_on(gpu)]
+        if name not in impls:
+            raise unknown("`impl`", name, able)
         raise InputError(f"`impl` {name} does not run on {gpu.name}; choose from {', '.join(able)}")
     if choice.engine and isinstance(workload, Attention):
         return name, engines.whole_call(choice.engine, name, impls[name].plans, workload, gpu, choice)
     return name, impls[name].plans(workload, gpu, choice)
+
+
+@lru_cache(maxsize=256)
+def _first_able(workload: type, gpu: Gpu) -> tuple[str, Schedule]:
+    return next((name, impl.plans) for name, impl in IMPLS[workload].items() if impl.runs_on(gpu))
 
 
 def require_attention_impl(name: str) -> None:

@@ -11,7 +11,7 @@ TILE_SIZES = ("block_m", "block_n", "stages", "warps", "regs")
 TILE_OPTIONS = (*TILE_SIZES, "tile_order")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)  # never changed, but a frozen one is slow to make
 class KernelChoice:
     impl: str | None = None
     engine: Engine | None = None
@@ -27,9 +27,10 @@ class KernelChoice:
     in_model_graph: bool = False  # the engine's call is one of many in a model step's CUDA graph
 
     def __post_init__(self) -> None:
-        for name in ("page_size", "splits", *TILE_SIZES):
-            if (size := getattr(self, name)) is not None:
-                require_sizes(**{name: size})
+        sizes = self.page_size, self.splits, self.block_m, self.block_n, self.stages, self.warps, self.regs
+        if sizes.count(None) < len(sizes):
+            named = zip(("page_size", "splits", *TILE_SIZES), sizes, strict=True)
+            require_sizes(**{name: size for name, size in named if size is not None})
         if self.split_policy is not None:
             require_choice("split_policy", self.split_policy, SPLIT_POLICIES)
         if self.tile_order is not None:
@@ -38,3 +39,6 @@ class KernelChoice:
     @property
     def has_tiles(self) -> bool:
         return bool(self.block_m or self.block_n or self.stages or self.warps or self.regs or self.tile_order)
+
+
+LIBRARY_DEFAULTS = KernelChoice()

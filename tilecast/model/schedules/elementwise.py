@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from tilecast.hw_profiles import Gpu
-from tilecast.model.launch import Blocks, Launch, Operand, Plan, Work, ceil_div, round_up
+from tilecast.model.launch import Blocks, Launch, Operand, Plan, Work, ceil_div, larger, round_up, smaller
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.timing.occupancy import MAX_THREADS_PER_BLOCK
 from tilecast.model.workloads import Elementwise
@@ -17,8 +17,8 @@ def plans(work: Elementwise, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
     yield (one_pass(work),)
 
 
-def one_pass(work: Elementwise, family: str = "elementwise") -> Launch:
-    return _launch(work, family, Operand("input", "input", work.read_bytes), auxiliary=False)
+def one_pass(work: Elementwise, family: str = "elementwise", auxiliary: bool = False) -> Launch:
+    return _launch(work, family, Operand("input", "input", work.read_bytes), auxiliary)
 
 
 def helper_pass(work: Elementwise, family: str = "elementwise") -> Launch:
@@ -28,13 +28,16 @@ def helper_pass(work: Elementwise, family: str = "elementwise") -> Launch:
 
 def _launch(work: Elementwise, family: str, source: Operand, auxiliary: bool) -> Launch:
     """A row that is summed belongs to one block, which walks it and then writes it. Others are cut evenly."""
-    loads = max(1, math.ceil(work.read_bytes / THREAD_BYTES))
+    loads = math.ceil(work.read_bytes / THREAD_BYTES) or 1
     if work.reduces:  # a wider row gets a wider block
         row_loads = ceil_div(loads, work.rows)
-        threads = min(MAX_THREADS_PER_BLOCK, max(THREADS, round_up(row_loads // 2, 64)))
+        threads = int(smaller(MAX_THREADS_PER_BLOCK, larger(THREADS, round_up(row_loads // 2, 64))))
         count, steps = work.rows, ceil_div(row_loads, threads) + 1
     else:
         threads, count, steps = THREADS, ceil_div(loads, THREADS), 1
-    blocks, operands = (Blocks.alike(count, steps),), (source, Operand("result", "output", work.write_bytes))
-    step = Work(vector_flops=work.flops / (count * steps), exps=work.exps / (count * steps))
+    blocks, operands = (
+        (Blocks(1, steps, steps, count),),
+        (source, Operand("result", "output", work.write_bytes)),
+    )
+    step = Work(0.0, work.flops / (count * steps), work.exps / (count * steps))
     return Launch(work.name, family, threads, 32, 0, blocks, operands, step, stages=1, auxiliary=auxiliary)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 
 from tilecast.hw_profiles import Gpu
 from tilecast.hw_profiles.architectures import GemmLibrary
@@ -34,6 +35,7 @@ def tuned_plans(work: Experts, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]
     yield _layer(work, gpu, "experts", choose_tile(_library(gpu), gpu.sms, largest, *shape))
 
 
+@lru_cache(maxsize=64)
 def _library(gpu: Gpu) -> GemmLibrary:
     """Tiles in powers of two, with no clusters and no split."""
     return GemmLibrary((64, 128), gpu.arch.gemm.tensor_flops_per_clock, least_split_steps=0)

@@ -1,17 +1,16 @@
 """How long one block takes on an SM, alone or beside others."""
 
+from dataclasses import dataclass
 from math import hypot, sqrt
-from typing import NamedTuple
 
-from tilecast.hw_profiles import Gpu, KernelConstants
-from tilecast.model.dtypes import matrix_flops_per_clock
-from tilecast.model.launch import Launch, Work
-from tilecast.model.timing.occupancy import REGISTER_BANKS
+from tilecast.model.launch import Launch, Work, larger
+from tilecast.model.timing.rates import Rates
 
 STORE_SHARE = 0.5  # an SM writes to L2 at half the rate at which it reads
 
 
-class Pipes(NamedTuple):
+@dataclass(slots=True, unsafe_hash=True)
+class Pipes:
     """Microseconds for which some work keeps each of an SM's pipes busy."""
 
     tensor: float
@@ -19,7 +18,8 @@ class Pipes(NamedTuple):
     sram: float
 
 
-class BlockTime(NamedTuple):
+@dataclass(slots=True, unsafe_hash=True)
+class BlockTime:
     """The parts of a block's time, in microseconds."""
 
     step: Pipes
@@ -42,39 +42,31 @@ class BlockTime(NamedTuple):
         return sqrt(alone * alone + (residents * residents - 1) * busy * busy)
 
 
-def block_time(launch: Launch, gpu: Gpu, step_read_bytes: float, block_write_bytes: float) -> BlockTime:
-    constants = gpu.kernels[launch.family]
-    cycle_us = 1e6 / gpu.clock
-    matrix_rate = matrix_flops_per_clock(gpu, launch.dtype)
-    step = _pipes(launch.step, gpu, constants, matrix_rate, cycle_us)
-    prologue_epilogue = _pipes(launch.prologue_epilogue, gpu, constants, matrix_rate, cycle_us)
-
-    busiest = max(step)
-    pipes_us = busiest + (1 - constants.overlap) * (sum(step) - busiest)
-    # Each warp is tied to one quarter of the SM, so a block of fewer than four cannot use it all.
-    narrowness = max(1.0, REGISTER_BANKS * gpu.warp_size / launch.threads)
-    compute_us = hypot(pipes_us * narrowness, constants.step_latency_us)
-    byte_us = cycle_us / gpu.l2_bytes_per_clock
-    fetch_us = max(step_read_bytes, launch.tile_bytes) * byte_us / constants.fetch_efficiency
+def block_time(launch: Launch, rates: Rates, step_read_bytes: float, block_write_bytes: float) -> BlockTime:
+    constants, step, ends = (
+        rates.constants,
+        _pipes(launch.step, rates),
+        _pipes(launch.prologue_epilogue, rates),
+    )
+    busiest = larger(step.tensor, larger(step.softmax, step.sram))
+    pipes_us = busiest + (1 - constants.overlap) * (step.tensor + step.softmax + step.sram - busiest)
+    compute_us = hypot(pipes_us * rates.narrowness, constants.step_latency_us)
+    fetch_us = larger(step_read_bytes, launch.tile_bytes) * rates.fetch_byte_us
     return BlockTime(
         step,
-        prologue_epilogue,
+        ends,
         fetch_us,
-        max(pipes_us, step_read_bytes * byte_us),
+        larger(pipes_us, step_read_bytes * rates.port_byte_us),
         # With one buffer, a step's loads cannot run under the step before.
-        max(compute_us, fetch_us) if launch.stages > 1 else compute_us + fetch_us,
-        constants.mask_cycles * launch.step.exps * cycle_us,
-        sum(prologue_epilogue) + block_write_bytes * byte_us / STORE_SHARE,
+        larger(compute_us, fetch_us) if launch.stages > 1 else compute_us + fetch_us,
+        launch.step.exps * rates.masked_score_us,
+        ends.tensor + ends.softmax + ends.sram + block_write_bytes * rates.port_byte_us / STORE_SHARE,
         constants.block_latency_us,
-        constants.refetch_us * sqrt(launch.long_code_share),
+        launch.long_code_share and constants.refetch_us * sqrt(launch.long_code_share),
     )
 
 
-def _pipes(work: Work, gpu: Gpu, constants: KernelConstants, matrix_rate: float, cycle_us: float) -> Pipes:
+def _pipes(work: Work, rates: Rates) -> Pipes:
     tensor_flops, vector_flops, exps, sram_bytes = work
-    vector_cycles = exps / gpu.exps_per_clock + vector_flops / gpu.vector_flops_per_clock
-    return Pipes(
-        cycle_us * tensor_flops / (matrix_rate * constants.tensor_efficiency),
-        cycle_us * vector_cycles / constants.vector_efficiency,
-        cycle_us * sram_bytes / (gpu.sram_bytes_per_clock * constants.sram_efficiency),
-    )
+    softmax_us = exps * rates.exp_us + vector_flops * rates.vector_flop_us
+    return Pipes(tensor_flops * rates.tensor_flop_us, softmax_us, sram_bytes * rates.sram_byte_us)

@@ -7,10 +7,11 @@ fetches its own copy.
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilecast.hw_profiles import Gpu
-from tilecast.model.launch import Launch, Operand, Sharing
+from tilecast.model.launch import Launch, Operand, Sharing, larger, smaller
 from tilecast.model.resources import Traffic
 
 # Sets fill unevenly, so hits fade between these multiples of the capacity rather than ending at 1.
@@ -18,7 +19,8 @@ FITS, THRASHES = 0.7, 1.7
 READ = ("input", "fresh")
 
 
-class _Cache(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Cache:
     capacity_bytes: float
     halves: int
 
@@ -28,41 +30,48 @@ class _Cache(NamedTuple):
         return 0.0 if load <= FITS else 1.0 if load >= THRASHES else (load - FITS) / (THRASHES - FITS)
 
 
+class Caches(NamedTuple):
+    last: Cache  # the one in front of HBM
+    private: Cache | None  # each partition of an L2 that SMs do not share
+    partitions: int
+    merged_reads: float
+
+    @classmethod
+    def of(cls, gpu: Gpu) -> "Caches":
+        parts = gpu.l2_partitions
+        private = Cache(gpu.l2_capacity / parts, 1) if gpu.has("private_l2") else None
+        last = Cache(gpu.llc_capacity or gpu.l2_capacity, 1 if private or gpu.llc_capacity else parts)
+        return cls(last, private, parts, gpu.arch.merged_reads)
+
+
 def traffic_of(
-    launch: Launch, gpu: Gpu, blocks: int, in_flight: int, sram_bytes: float, warm: bool
+    launch: Launch, caches: Caches, blocks: int, in_flight: float, sram_bytes: float, warm: bool
 ) -> Traffic:
-    operands, arch, parts = launch.operands, gpu.arch, gpu.l2_partitions
-    private = gpu.has("private_l2")
-    last = (
-        _Cache(gpu.llc_capacity, 1) if gpu.llc_capacity else _Cache(gpu.l2_capacity, 1 if private else parts)
-    )
+    operands, (last, private, parts, merged_reads) = launch.operands, caches
     reads, writes, kept = _spilled(operands, blocks, in_flight, last, warm)
     misses = reads
     if private:
-        shares, one = (
-            [_dealt(operand, blocks, parts) for operand in operands],
-            _Cache(gpu.l2_capacity / parts, 1),
-        )
-        misses = max(reads, parts * _spilled(shares, blocks / parts, in_flight / parts, one, warm)[0])
+        shares = [_dealt(operand, blocks, parts) for operand in operands]
+        misses = larger(reads, parts * _spilled(shares, blocks / parts, in_flight / parts, private, warm)[0])
 
     l2_reads = l2_writes = 0.0
     for _, role, size, visits, sharing in operands:
         if role not in READ:
             l2_writes += size * visits
-        elif sharing.lockstep and sharing.run > 1 and visits > 1:  # only the first wave starts together
-            l2_reads += size * max(1.0, visits * (1 - arch.merged_reads * in_flight / blocks))
+        elif visits > 1 and sharing.lockstep and sharing.run > 1:  # only the first wave starts together
+            l2_reads += size * larger(1.0, visits * (1 - merged_reads * in_flight / blocks))
         else:
             l2_reads += size * visits
-    return Traffic(reads, writes, l2_reads + l2_writes, sram_bytes, l2_reads, min(misses, l2_reads), kept)
+    return Traffic(reads, writes, l2_reads + l2_writes, sram_bytes, l2_reads, smaller(misses, l2_reads), kept)
 
 
 def _spilled(
-    operands: Sequence[Operand], blocks: float, in_flight: float, cache: _Cache, warm: bool
+    operands: Sequence[Operand], blocks: float, in_flight: float, cache: Cache, warm: bool
 ) -> tuple[float, float, float]:
     """The bytes that one cache reads from the level behind it and writes to it, and those handed over."""
     # A line sits in its home half, and again in each other half whose SMs read it.
     halves, elsewhere = cache.halves, 1 - 1 / cache.halves
-    held = [size * (halves - (halves - 1) * elsewhere**visits) for _, _, size, visits, _ in operands]
+    held = [one.bytes * (halves - (halves - 1) * elsewhere**one.visits) for one in operands]
     lost = cache.evicted(sum(held))
 
     reads = writes = handed_over = 0.0
@@ -76,9 +85,9 @@ def _spilled(
             handed_over += moved - size * lost
         if lost and visits > 1 and sharing.run * sharing.rounds > 1:
             # A visit follows either the round before, or a neighbour's in its own run.
-            rounds = min(sharing.rounds, visits) if sharing.run > 1 else visits
+            rounds = smaller(sharing.rounds, visits) if sharing.run > 1 else visits
             for again, stride in ((rounds - 1, sharing.run * sharing.cycle), (visits - rounds, 1.0)):
-                if again > 0:
+                if again > 0 and not stride < in_flight == blocks:  # a lone wave runs in lockstep, and hits
                     reads += size * again * _miss_rate(stride, operands, held, blocks, in_flight, cache)
     return reads, writes, handed_over
 
@@ -89,25 +98,25 @@ def _miss_rate(
     held: list[float],
     blocks: float,
     in_flight: float,
-    cache: _Cache,
+    cache: Cache,
 ) -> float:
     """Of a block that reads what the block `stride` places before it read."""
-    span, passed_bytes = max(stride, in_flight), 0.0
-    for size, operand in zip(held, operands, strict=True):
-        passed_bytes += size * _touched(operand.sharing, span, blocks)
+    span, passed_bytes = larger(stride, in_flight), 0.0
+    for index, operand in enumerate(operands):
+        passed_bytes += held[index] * _touched(operand.sharing, span, blocks)
     rate = cache.evicted(passed_bytes)
     if not rate or stride >= in_flight:
         return rate
-    # The first wave runs in step. Later blocks trail the one that they follow, or miss its wave.
+    # The first wave runs in lockstep. Later blocks trail the one that they follow, or miss its wave.
     lag = stride / in_flight
-    return max(cache.evicted(lag * passed_bytes), lag * rate) * (1 - in_flight / blocks)
+    return larger(cache.evicted(lag * passed_bytes), lag * rate) * (1 - in_flight / blocks)
 
 
 def _touched(sharing: Sharing, span: float, blocks: float) -> float:
     """The share of an operand that `span` blocks in a row touch."""
-    run, cycle, rounds, _, _ = sharing
-    pieces = max(1.0, min(span / run, cycle), span / (run * rounds))
-    return min(1.0, pieces * run * rounds / blocks)
+    readers = sharing.run * sharing.rounds  # of one piece
+    pieces = larger(smaller(span / sharing.run, sharing.cycle), 1.0)
+    return smaller(1.0, larger(pieces * readers, span) / blocks)
 
 
 def _dealt(operand: Operand, blocks: int, parts: int) -> Operand:

@@ -3,24 +3,26 @@
 The SMs work through the grid while the chip's shared resources serve it. Whichever is slowest sets the pace.
 """
 
+from dataclasses import dataclass
 from math import ceil
 from typing import NamedTuple
 
-from tilecast.hw_profiles import Gpu, KernelConstants
-from tilecast.model.dtypes import peak_flops
-from tilecast.model.launch import Launch
+from tilecast.hw_profiles import Gpu
+from tilecast.model.launch import Launch, larger, smaller
 from tilecast.model.resources import Busy, Traffic
 from tilecast.model.timing.block import BlockTime, block_time
 from tilecast.model.timing.cache import traffic_of
-from tilecast.model.timing.occupancy import CannotLaunchError, Occupancy, occupancy_of
+from tilecast.model.timing.occupancy import CannotLaunchError, Occupancy
+from tilecast.model.timing.rates import Rates, rates_of
 from tilecast.model.timing.waves import GridStats, WavePhase, grid_stats, outcomes
 
 # The power of the smooth maximum. Two equally busy resources take 9% longer than one, as queues form.
-SHARPNESS = 8
+SHARPNESS = 8.0
 DRAM_PAGE_BYTES = 2048
 
 
-class Chip(NamedTuple):
+@dataclass(slots=True, unsafe_hash=True)
+class Chip:
     """Microseconds that the resources shared by all SMs need for a launch."""
 
     hbm_us: float
@@ -101,62 +103,53 @@ class TimedLaunch(NamedTuple):
 
 
 def time_launch(launch: Launch, gpu: Gpu, warm: bool = False) -> TimedLaunch:
-    occupancy = occupancy_of(gpu, launch.threads, launch.regs, launch.smem_bytes)
-    residents = occupancy.blocks_per_sm
-    if not residents:
-        raise CannotLaunchError(occupancy)
-    grid, constants = grid_stats(launch.blocks), gpu.kernels[launch.family]
+    rates = rates_of(gpu, launch.family, launch.dtype, launch.threads, launch.regs, launch.smem_bytes)
+    if not (residents := rates.occupancy.blocks_per_sm):
+        raise CannotLaunchError(rates.occupancy)
+    grid, step, ends = grid_stats(launch.blocks), launch.step, launch.prologue_epilogue
     blocks, steps = grid.blocks, grid.blocks * grid.mean_steps
 
-    sram_bytes = steps * launch.step.sram_bytes + blocks * launch.prologue_epilogue.sram_bytes
-    traffic = traffic_of(launch, gpu, blocks, min(blocks, residents * gpu.sms), sram_bytes, warm)
-    read_bytes, write_bytes = traffic.l2_read_bytes, traffic.l2_bytes - traffic.l2_read_bytes
-    block = block_time(launch, gpu, read_bytes / steps if steps else 0.0, write_bytes / blocks)
-    tensor_flops = steps * launch.step.tensor_flops + blocks * launch.prologue_epilogue.tensor_flops
-    chip = _chip(launch, gpu, constants, traffic, tensor_flops)
-
-    time_us = fixed_us = (
-        gpu.measured.launch_us + constants.setup_us + launch.link_hops * constants.hop_latency_us
+    sram_bytes = steps * step.sram_bytes + blocks * ends.sram_bytes
+    traffic = traffic_of(
+        launch, rates.caches, blocks, smaller(blocks, residents * rates.sms), sram_bytes, warm
     )
-    for weight, phases in outcomes(launch, grid, block, gpu.sms, residents):
+    read_bytes = traffic.l2_read_bytes
+    block = block_time(launch, rates, steps and read_bytes / steps, (traffic.l2_bytes - read_bytes) / blocks)
+    chip = _chip(launch, gpu, rates, traffic, steps * step.tensor_flops + blocks * ends.tensor_flops)
+
+    time_us = fixed_us = rates.launch_us + launch.link_hops * rates.constants.hop_latency_us
+    for weight, phases in outcomes(launch, grid, block, rates.sms, residents):
         time_us += weight * paced_us(phases, chip.slowest_us, block.latency_us)
-    return TimedLaunch(launch, gpu, time_us, fixed_us, occupancy, grid, traffic, block, chip)
+    return TimedLaunch(launch, gpu, time_us, fixed_us, rates.occupancy, grid, traffic, block, chip)
 
 
 def paced_us(phases: tuple[WavePhase, ...], chip_us: float, latency_us: float) -> float:
     """The phases one after another, each at the pace of the SMs or of the chip."""
     # Nothing runs under the first prologue.
     total_us = exposed_us = latency_us
-    for sm_us, share, steps in phases:
-        sm_us, shared_us, exposed_us = max(0.0, sm_us - exposed_us), share * chip_us, 0.0
+    for phase in phases:
+        sm_us, shared_us, exposed_us = larger(0.0, phase.sm_us - exposed_us), phase.share * chip_us, 0.0
         total_us += (sm_us**SHARPNESS + shared_us**SHARPNESS) ** (1 / SHARPNESS)
         # Nor does the first load overlap any work, or the last step any load.
-        total_us += min(sm_us, shared_us) / max(steps, 1.0)
+        total_us += smaller(sm_us, shared_us) / larger(phase.steps, 1.0)
     return total_us
 
 
-def _chip(
-    launch: Launch, gpu: Gpu, constants: KernelConstants, traffic: Traffic, tensor_flops: float
-) -> Chip:
-    measured = gpu.measured
-    rated_hbm_us = 1e6 * traffic.hbm_bytes / gpu.hbm_bandwidth
-    streaming = measured.hbm_efficiency * constants.hbm_efficiency
+def _chip(launch: Launch, gpu: Gpu, rates: Rates, traffic: Traffic, tensor_flops: float) -> Chip:
+    hbm_bytes = traffic.hbm_bytes
+    hbm_us = hbm_bytes * rates.hbm_byte_us
     if launch.run_bytes < DRAM_PAGE_BYTES:  # a page is opened for only part of its bytes
-        streaming *= 1 - constants.page_miss_loss * (1 - launch.run_bytes / DRAM_PAGE_BYTES)
-    hbm_us = rated_hbm_us / streaming
-
-    l2_us = 1e6 * traffic.l2_bytes / (gpu.l2_bandwidth * measured.l2_efficiency)
-    if gpu.llc_capacity and gpu.llc_bandwidth:
-        l2_us = max(l2_us, 1e6 * traffic.l2_miss_bytes / (gpu.llc_bandwidth * measured.llc_efficiency))
+        hbm_us /= 1 - rates.constants.page_miss_loss * (1 - launch.run_bytes / DRAM_PAGE_BYTES)
+    l2_us = larger(traffic.l2_bytes * rates.l2_byte_us, traffic.l2_miss_bytes * rates.llc_byte_us)
     link_us = 0.0
     if launch.link_bytes:
-        link_us = 1e6 * launch.link_bytes / (gpu.peer_bandwidth(launch.link_gpus) * constants.link_efficiency)
+        link_us = (
+            1e6 * launch.link_bytes / gpu.peer_bandwidth(launch.link_gpus) / rates.constants.link_efficiency
+        )
 
     # Even in a burst, the tensor cores and HBM share only so much power.
-    tensor_us = tensor_flops and 1e6 * tensor_flops / peak_flops(gpu, launch.dtype)
-    energy_us = tensor_us + measured.hbm_power_share * rated_hbm_us
-    power_us = tensor_flops and energy_us / measured.tensor_efficiency
-    slowest_us = (hbm_us**SHARPNESS + l2_us**SHARPNESS + link_us**SHARPNESS + power_us**SHARPNESS) ** (
-        1 / SHARPNESS
-    )
-    return Chip(hbm_us, l2_us, link_us, tensor_us, energy_us, slowest_us)
+    tensor_us = tensor_flops * rates.rated_flop_us
+    energy_us = tensor_us + hbm_bytes * rates.hbm_byte_energy_us
+    power_us = tensor_flops and energy_us / rates.burst_efficiency
+    together = hbm_us**SHARPNESS + l2_us**SHARPNESS + link_us**SHARPNESS + power_us**SHARPNESS
+    return Chip(hbm_us, l2_us, link_us, tensor_us, energy_us, together ** (1 / SHARPNESS))

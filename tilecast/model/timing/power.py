@@ -11,13 +11,14 @@ def outlasts_burst(gpu: Gpu, time_us: float) -> bool:
     return time_us > 1e3 * gpu.measured.burst_ms
 
 
-def throttle_us(gpu: Gpu, launches: Iterable[tuple[float, TimedLaunch]], idle_us: float) -> float:
-    """What the power limit adds to some work that runs over and over: launches, each with its count."""
-    measured = gpu.measured
+def throttle_us(gpu: Gpu, calls: Iterable[tuple[float, Iterable[TimedLaunch]]], idle_us: float) -> float:
+    """What the power limit adds to some work that runs over and over: calls' launches, with their counts."""
+    measured, vector_share = gpu.measured, gpu.measured.vector_power_share
     time_us, energy_us = idle_us, 0.0
-    for count, timed in launches:
-        time_us += count * timed.time_us
-        energy_us += count * (timed.chip.energy_us + measured.vector_power_share * timed.vector_us)
+    for count, launches in calls:
+        for timed in launches:
+            time_us += count * timed.time_us
+            energy_us += count * (timed.chip.energy_us + vector_share * timed.vector_us)
     if not outlasts_burst(gpu, time_us):
         return 0.0
     # Voltage falls with the clock, so power goes as its square. Tensor work alone slows from the burst's

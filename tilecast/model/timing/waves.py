@@ -1,9 +1,9 @@
 """How long the SMs take to work through a grid, in closed form: full waves, and their uneven tail."""
 
+from dataclasses import dataclass
 from math import gcd, hypot, sqrt
-from typing import NamedTuple
 
-from tilecast.model.launch import Blocks, Launch, ceil_div
+from tilecast.model.launch import Blocks, Launch, ceil_div, larger, smaller
 from tilecast.model.timing.block import BlockTime
 
 # Blocks whose lengths vary by this share of their mean soon fall out of step, and waves dissolve.
@@ -11,7 +11,8 @@ WAVES_DISSOLVE_AT = 0.2
 LEAST_DRIFT = 0.1  # even blocks that are alike drift this far out of step
 
 
-class GridStats(NamedTuple):
+@dataclass(slots=True, unsafe_hash=True)
+class GridStats:
     """A grid's blocks, summed up by their steps."""
 
     blocks: int
@@ -23,7 +24,8 @@ class GridStats(NamedTuple):
     longest: Blocks  # the run that holds the longest block
 
 
-class WavePhase(NamedTuple):
+@dataclass(slots=True, unsafe_hash=True)
+class WavePhase:
     """A part of a launch during which the load on the chip is steady."""
 
     sm_us: float
@@ -32,8 +34,11 @@ class WavePhase(NamedTuple):
 
 
 def grid_stats(runs: tuple[Blocks, ...]) -> GridStats:
+    length, first, last, copies, masked_steps = longest = runs[0]
+    if first == last and len(runs) == 1:  # all blocks are alike, as in most launches
+        return GridStats(length * copies, first, masked_steps, 0.0, first, first, longest)
     blocks, steps, masked, squares = 0, 0.0, 0.0, 0.0
-    fewest, most, longest = runs[0].first_steps, -1.0, runs[0]
+    fewest, most = first, -1.0
     for run in runs:
         length, first, last, copies, masked_steps = run
         count, mean = length * copies, (first + last) / 2
@@ -50,7 +55,7 @@ def grid_stats(runs: tuple[Blocks, ...]) -> GridStats:
             most, longest = last, run
     mean = steps / blocks
     return GridStats(
-        blocks, mean, masked / blocks, max(0.0, squares / blocks - mean * mean), fewest, most, longest
+        blocks, mean, masked / blocks, larger(0.0, squares / blocks - mean * mean), fewest, most, longest
     )
 
 
@@ -82,7 +87,7 @@ def outcomes(
 
 def _one_wave(grid: GridStats, block: BlockTime, sms: int) -> WavePhase:
     """The longest block decides. It shares its SM until its companions end, and then runs alone."""
-    shared_steps = min(grid.most_steps, 2 * grid.mean_steps)
+    shared_steps = smaller(grid.most_steps, 2 * grid.mean_steps)
     shared_us = block.duration_us(shared_steps, grid.longest.masked_steps, ceil_div(grid.blocks, sms))
     return WavePhase(shared_us + (grid.most_steps - shared_steps) * block.step_alone_us, 1.0, grid.most_steps)
 

@@ -12,7 +12,6 @@ from tilecast.hw_profiles import Accuracy
 from tilecast.model.dtypes import peak_flops
 from tilecast.model.estimate import Estimate
 from tilecast.model.llm.step import Step
-from tilecast.model.workloads import Elementwise
 from tilecast.validate.fit.solver import NOISE, Case, Timed, folds_of
 
 LEAST_FOR_A_RANGE = 10  # timings; fewer are no evidence
@@ -84,7 +83,7 @@ def ranges(scored: Iterable[Scored]) -> dict[tuple[str, str, str], Accuracy]:
 
 def _topic(row: Scored) -> tuple[str, str, str] | None:
     if isinstance(row.result, Step):  # whole steps are all that checks the element-wise kernels
-        return "elementwise", row.case.gpu, Elementwise.kind
+        return "elementwise", row.case.gpu, "elementwise"
     if not isinstance(row.result, Estimate) or row.case.evidence == "extrapolated":
         return None
     return row.result.main.launch.family, row.case.gpu, row.result.workload.kind

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import lru_cache
 
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
@@ -21,10 +22,15 @@ VECTOR_BYTES = 16  # a thread's load
 
 def backend(work: Attention, gpu: Gpu, engine: Engine | None) -> str:
     """The implementation that runs when the user names none."""
-    for rule in engine.attention.backends if engine else ():
-        if rule.matches(gpu) and _takes(rule, work):
+    for rule in _backends(engine, gpu) if engine else ():
+        if _takes(rule, work):
             return rule.impl
     return gpu.arch.latent_attention if work.latent else gpu.arch.attention
+
+
+@lru_cache(maxsize=64)
+def _backends(engine: Engine, gpu: Gpu) -> list[Backend]:
+    return [rule for rule in engine.attention.backends if rule.matches(gpu)]
 
 
 def _takes(rule: Backend, work: Attention) -> bool:
@@ -60,9 +66,13 @@ def whole_call(
     elif impl == "fa2" and not (splits or choice.split_policy):
         splits = 1  # that entry splits no other call
 
-    paged = replace(choice, page_size=choice.page_size or engine.attention.page_size, splits=splits)
-    for plan in plans(work, gpu, paged):
+    for plan in plans(work, gpu, _paged(choice, engine.attention.page_size, splits)):
         yield *before, *plan, *after
+
+
+@lru_cache(maxsize=64)
+def _paged(choice: KernelChoice, page_size: int, splits: int | None) -> KernelChoice:
+    return replace(choice, page_size=choice.page_size or page_size, splits=splits)
 
 
 def _cache_write(work: Attention, gpu: Gpu, engine: Engine) -> Launch:
@@ -79,4 +89,4 @@ def _cache_write(work: Attention, gpu: Gpu, engine: Engine) -> Launch:
 
 
 def _pass(kernel: str, read_bytes: float, write_bytes: float) -> Launch:
-    return one_pass(Elementwise(kernel, 1, read_bytes, write_bytes))._replace(auxiliary=True)
+    return one_pass(Elementwise(kernel, 1, read_bytes, write_bytes), auxiliary=True)

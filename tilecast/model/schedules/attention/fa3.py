@@ -45,7 +45,7 @@ def forward_plans(
         if gathered or work.dtype == "fp8":
             main = _with_extra_work(main, work, choice, tiles, gathered)
         if varlen or splitting.most == 1:
-            main = in_swizzled_order(main._replace(persistent=True), work, tiles.block_m, packed, varlen)
+            main = in_swizzled_order(main, work, tiles.block_m, packed, varlen)
         yield with_helpers(main, work, choice, splitting)
 
 
@@ -71,7 +71,7 @@ def _ampere_plans(work: Attention, gpu: Gpu, choice: KernelChoice, dim: int) -> 
         family, tiles = "fa3-mma-split" if dynamic else "fa2", fa3_tiles.ampere(dim, gpu, window, dynamic)
         main = split_kv.uneven_forward(work, family, tiles, splitting.by_splits, packed=True)
         if dynamic or (work.causal and not varlen):
-            main = in_swizzled_order(main._replace(persistent=True), work, tiles.block_m, True, varlen)
+            main = in_swizzled_order(main, work, tiles.block_m, True, varlen)
         yield with_helpers(main, work, choice, splitting)
 
 

@@ -67,7 +67,9 @@ def splittings(work: Attention, gpu: Gpu, choice: KernelChoice, tiles: Tiles) ->
     yield Splitting(most, split_kv.by_splits(work, splits_of))
 
 
-def in_swizzled_order(launch: Launch, work: Attention, block_m: int, packed: bool, varlen: bool) -> Launch:
+def in_swizzled_order(
+    launch: Launch, work: Attention, block_m: int, packed: bool, varlen: bool, persistent: bool = True
+) -> Launch:
     """Under a mask, as many heads as L2 can hold take turns, longest query tiles first.
 
     With `varlen`, sequences run one after another, longest first, so those heads belong to one sequence.
@@ -84,7 +86,9 @@ def in_swizzled_order(launch: Launch, work: Attention, block_m: int, packed: boo
             Blocks(length * together, last, first, copies // together, masked)
             for length, first, last, copies, masked in reversed(rising)
         )
-    return split_kv.with_kv_sharing(launch, sharing)._replace(blocks=blocks, longest_first=longest_first)
+    return split_kv.with_kv_sharing(launch, sharing)._replace(
+        blocks=blocks, persistent=persistent, longest_first=longest_first
+    )
 
 
 def with_helpers(main: Launch, work: Attention, choice: KernelChoice, splitting: Splitting) -> Plan:

@@ -35,8 +35,10 @@ def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
         tiles = fa3_tiles.hopper(dim, work.v_head_dim, False, work.causal, work.window > 0, False, False)
     grid = Grid.of(work, gpu, tiles.block_m, tiles.block_n, packed=True)
     for splits in split_counts(work, choice, grid, fa4_rule):
-        main = tiled.forward(work, "fa4", tiles, splits, packed=True)._replace(persistent=splits == 1)
-        main = fa3_scheduler.in_swizzled_order(main, work, tiles.block_m, packed=True, varlen=False)
+        main = tiled.forward(work, "fa4", tiles, splits, packed=True)
+        main = fa3_scheduler.in_swizzled_order(
+            main, work, tiles.block_m, packed=True, varlen=False, persistent=splits == 1
+        )
         if blackwell:
             main = _with_cheaper_softmax(main, work, tiles)
         by_splits = {splits: list(work.sequences)}

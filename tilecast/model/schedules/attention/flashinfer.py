@@ -25,7 +25,7 @@ def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
         tiles = _hopper_tiles(dim, work.masked, choice.page_size is not None)
         for main, *rest in split_kv.plans(work, gpu, choice, "flashinfer-hopper", tiles, False, unsplit):
             main = fa3_scheduler.in_swizzled_order(main, work, tiles.block_m, packed=False, varlen=False)
-            yield main._replace(persistent=True), *rest
+            yield main, *rest
         return
 
     tiles = _tiles(work.tokens * work.group // work.batch, dim)  # by the mean sequence

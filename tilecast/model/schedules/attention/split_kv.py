@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from tilecast.hw_profiles import Gpu
-from tilecast.model.launch import Launch, Plan, Sharing, ceil_div
+from tilecast.model.launch import Launch, Operand, Plan, Sharing, ceil_div
 from tilecast.model.schedules.attention import tiled
 from tilecast.model.schedules.attention.splits import Grid, Rule, split_counts, unsplit
 from tilecast.model.schedules.attention.tiled import Tiles
@@ -54,7 +54,7 @@ def readers(work: Attention, block_m: int, packed: bool) -> tuple[float, int]:
 def with_kv_sharing(launch: Launch, sharing: Sharing) -> Launch:
     """A forward launch whose blocks come in another order."""
     queries, keys, *results = launch.operands
-    return launch._replace(operands=(queries, keys._replace(sharing=sharing), *results))
+    return launch.on(launch.blocks, (queries, Operand(*keys[:-1], sharing), *results))
 
 
 def by_splits(work: Attention, splits_of: Callable[[Sequences], int]) -> BySplits:

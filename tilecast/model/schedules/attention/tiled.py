@@ -1,6 +1,7 @@
 """The forward pass that every flash kernel shares: a block takes a tile of queries and walks its keys."""
 
 import math
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from tilecast.model.dtypes import ELEMENT_BYTES, output_bytes
@@ -50,7 +51,7 @@ def forward(
         # Keys past the end are never fetched.
         overhang = -kv_len % tiles.block_n * (1 if work.masked else q_tiles)
         keys_read += batch * heads * (steps * tiles.block_n - overhang)
-        blocks += [part for run in runs for part in _split(run._replace(copies=batch * heads), splits, cut)]
+        blocks += [part for run in runs for part in _split(run, batch * heads, splits, cut)]
 
     kv_bytes = work.kv_bytes
     sharing = Sharing(
@@ -61,7 +62,9 @@ def forward(
         Operand("K and V", "input", kv_bytes, max(1.0, keys_read * work.key_bytes / kv_bytes), sharing),
         Operand("O", "output", work.out_bytes) if splits == 1 else partials(work, splits, "scratch"),
     )
-    step, prologue_epilogue = _block_work(work, tiles, splits)
+    step, prologue_epilogue = _block_work(
+        tiles, work.head_dim, work.v_head_dim, work.dtype, work.kv_dtype, splits > 1
+    )
     resources = tiles.threads, tiles.regs, tiles.smem_bytes
     return Launch(
         kernel,
@@ -92,15 +95,18 @@ def partials(work: Attention, splits: int, role: Literal["scratch", "fresh"]) ->
     return Operand("partial results", role, size)
 
 
-def _block_work(work: Attention, tiles: Tiles, splits: int) -> tuple[Work, Work]:
+@lru_cache(maxsize=256)
+def _block_work(
+    tiles: Tiles, head_dim: int, v_head_dim: int, dtype: str, kv_dtype: str, split: bool
+) -> tuple[Work, Work]:
     rows, keys = tiles.block_m, tiles.block_n
-    head_dim, v_head_dim = (round_up(dim, tiles.dim_granule) for dim in (work.head_dim, work.v_head_dim))
-    element_bytes = ELEMENT_BYTES[work.dtype]
+    head_dim, v_head_dim = (round_up(dim, tiles.dim_granule) for dim in (head_dim, v_head_dim))
+    element_bytes = ELEMENT_BYTES[dtype]
     q_tile = rows * head_dim * element_bytes
     kv_tile = keys * (head_dim + v_head_dim) * element_bytes
-    out_tile = rows * v_head_dim * (output_bytes(work.dtype) if splits == 1 else 4)
+    out_tile = rows * v_head_dim * (4 if split else output_bytes(dtype))
     rescale_flops = 2.0 * rows * v_head_dim
-    convert_flops = 0 if work.kv_dtype == work.dtype else 2.0 * keys * (head_dim + v_head_dim)
+    convert_flops = 0 if kv_dtype == dtype else 2.0 * keys * (head_dim + v_head_dim)
     step = Work(
         tensor_flops=2.0 * rows * keys * (head_dim + v_head_dim),
         vector_flops=SOFTMAX_FLOPS * rows * keys + rescale_flops + convert_flops,
@@ -136,11 +142,11 @@ def _query_tiles(work: Attention, q_len: int, kv_len: int, tiles: Tiles, pack: i
     return [run(first, stop, edges) for first, stop, edges in spans if stop > first]
 
 
-def _split(run: Blocks, splits: int, cut: int) -> list[Blocks]:
+def _split(run: Blocks, copies: int, splits: int, cut: int) -> list[Blocks]:
     """The run's blocks cut into splits of `cut` steps, or evenly if that is 0. The last gets what is left."""
-    length, first, last, copies, masked = run
+    length, first, last, _, masked = run
     if splits == 1:
-        return [run]
+        return [Blocks(length, first, last, copies, masked)]
     parts: list[tuple[int, float, float]]
     if first == last:
         cut = cut or ceil_div(int(first), splits)

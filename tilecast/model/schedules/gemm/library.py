@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from tilecast.hw_profiles import Gpu
 from tilecast.hw_profiles.architectures import GemmLibrary
 from tilecast.model.dtypes import ELEMENT_BYTES, has_tensor_cores, output_bytes
-from tilecast.model.launch import Blocks, Launch, Operand, Plan, Sharing, Work, ceil_div
+from tilecast.model.launch import Blocks, Launch, Operand, Plan, Sharing, Work, ceil_div, larger, smaller
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.schedules.elementwise import helper_pass
 from tilecast.model.schedules.gemm.tiles import STEP_BYTES, Tile, choose_tile
@@ -36,10 +37,8 @@ def plans(work: Gemm, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
 
 def library_gemm(work: Gemm, gpu: Gpu, kernel: str = "GEMM") -> Plan:
     """The product, and the launch that sums its parts if K is split."""
-    library, dtype = gpu.arch.gemm, math_dtype(work.dtype, work.weight_dtype, gpu)
-    family = "gemm-fp8" if _promotes(dtype, gpu) else "gemm"
-    steps = ceil_div(work.k, _depth(dtype))
-    tile = choose_tile(library, gpu.sms, largest_tile(dtype, gpu), work.batch, work.m, work.n, steps)
+    library, (family, depth, largest) = gpu.arch.gemm, _variant(gpu, work.dtype, work.weight_dtype)
+    tile = choose_tile(library, gpu.sms, largest, work.batch, work.m, work.n, ceil_div(work.k, depth))
     rows, row_tiles = work.batch * work.m, work.batch * ceil_div(work.m, tile.block_m)
     shape = Grouped(work.batch, rows, row_tiles, work.n, work.k, work.dtype, work.weight_dtype)
     main = product(kernel, family, shape, tile, library, gpu)
@@ -51,17 +50,43 @@ def library_gemm(work: Gemm, gpu: Gpu, kernel: str = "GEMM") -> Plan:
 
 
 def product(kernel: str, family: str, shape: Grouped, tile: Tile, library: GemmLibrary, gpu: Gpu) -> Launch:
-    """The launch that multiplies `shape` in tiles, widening any weights that are stored narrower."""
+    """The launch that multiplies `shape` in tiles."""
+    one_block, band = _block(kernel, family, tile, shape.k, shape.dtype, shape.weight_dtype, library, gpu)
+    steps = one_block.blocks[0].first_steps
+    count = (round(shape.row_tiles * ceil_div(shape.n, tile.block_n)) or 1) * tile.splits
+    blocks = (Blocks(1, steps, steps, count),)
+    return one_block.on(blocks, _operands(shape, tile, _cluster_size(count, library, gpu.sms), band))
+
+
+@lru_cache(maxsize=256)
+def _variant(gpu: Gpu, dtype: str, weight_dtype: str) -> tuple[str, int, int]:
+    """The family that multiplies these types, the elements of K in its step, and its largest tile."""
+    dtype = math_dtype(dtype, weight_dtype, gpu)
+    return "gemm-fp8" if _promotes(dtype, gpu) else "gemm", _depth(dtype), largest_tile(dtype, gpu)
+
+
+@lru_cache(maxsize=4096)
+def _block(
+    kernel: str,
+    family: str,
+    tile: Tile,
+    k: int,
+    input_dtype: str,
+    weight_dtype: str,
+    library: GemmLibrary,
+    gpu: Gpu,
+) -> tuple[Launch, float]:
+    """A launch of one tile, which widens any narrower weights, and the rows of tiles in a band."""
     block_m, block_n, splits = tile
-    dtype = math_dtype(shape.dtype, shape.weight_dtype, gpu)
-    weight_bytes, area = ELEMENT_BYTES[shape.weight_dtype], block_m * block_n
+    dtype = math_dtype(input_dtype, weight_dtype, gpu)
+    weight_bytes, area = ELEMENT_BYTES[weight_dtype], block_m * block_n
     widened = weight_bytes < ELEMENT_BYTES[dtype]
 
-    slice_bytes = block_m * ELEMENT_BYTES[shape.dtype] + block_n * weight_bytes
+    slice_bytes = block_m * ELEMENT_BYTES[input_dtype] + block_n * weight_bytes
     staging_bytes = min(STAGING_BYTES, gpu.smem_per_block // 4) if library.warpgroups else 0
     room = gpu.smem_per_block - staging_bytes
     block_k = _depth(dtype) * (2 if widened else 1)
-    while block_k > 8 and (2 * block_k * slice_bytes > room or block_k >= 2 * shape.k):
+    while block_k > 8 and (2 * block_k * slice_bytes > room or block_k >= 2 * k):
         block_k //= 2
     stage_bytes = math.ceil(block_k * slice_bytes)
     stages = max(1, min(library.max_stages, room // stage_bytes))
@@ -72,14 +97,15 @@ def product(kernel: str, family: str, shape: Grouped, tile: Tile, library: GemmL
         sram_bytes=_sram_reads(tile, library) * block_k * ELEMENT_BYTES[dtype],
     )
     prologue_epilogue = Work(sram_bytes=2 * 4 * area)  # the fp32 results pass through on their way out
-    count = max(1, round(shape.row_tiles * ceil_div(shape.n, block_n))) * splits
-    return Launch(
+    # Tiles run in bands, so that those in flight on one L2 form a square and share the most.
+    band = math.sqrt(gpu.sms / gpu.l2_partitions if gpu.has("private_l2") else gpu.sms)
+    launch = Launch(
         kernel,
         family,
         *_threads_and_regs(area, library, gpu),
         stages * stage_bytes + staging_bytes,
-        (Blocks.alike(count, ceil_div(shape.k, block_k * splits)),),
-        _operands(shape, tile, _cluster_size(count, library, gpu.sms), gpu),
+        (Blocks.alike(1, ceil_div(k, block_k * splits)),),
+        (),
         step,
         prologue_epilogue,
         dtype,
@@ -88,6 +114,7 @@ def product(kernel: str, family: str, shape: Grouped, tile: Tile, library: GemmL
         run_bytes=stages * block_k * weight_bytes,
         persistent=library.warpgroups,
     )
+    return launch, band
 
 
 def _threads_and_regs(area: int, library: GemmLibrary, gpu: Gpu) -> tuple[int, int]:
@@ -135,19 +162,19 @@ def _cluster_size(blocks: int, library: GemmLibrary, sms: int) -> int:
     return 1 if not library.warpgroups else 8 if 11 * blocks <= 10 * sms else 2
 
 
-def _operands(shape: Grouped, tile: Tile, cluster: int, gpu: Gpu) -> tuple[Operand, ...]:
-    m_tiles, n_tiles = max(1.0, shape.row_tiles / shape.groups), ceil_div(shape.n, tile.block_n)
-    if tile.block_n > tile.block_m:  # the wider operand gains more from being shared
-        cluster_m = min(m_tiles, cluster, 4)
-        cluster_n = min(n_tiles, cluster // cluster_m, 4)
+def _operands(shape: Grouped, tile: Tile, cluster: int, band: float) -> tuple[Operand, ...]:
+    groups, rows, row_tiles, n, k, dtype, weight_dtype = shape
+    block_m, block_n, splits = tile
+    m_tiles, n_tiles = larger(1.0, row_tiles / groups), ceil_div(n, block_n)
+    # The wider operand gains more from being shared, by up to four blocks.
+    if block_n > block_m:
+        cluster_m = smaller(m_tiles, smaller(cluster, 4))
+        cluster_n = smaller(n_tiles, smaller(cluster // cluster_m, 4))
     else:
-        cluster_n = min(n_tiles, cluster, 4)
-        cluster_m = min(m_tiles, cluster // cluster_n, 4)
-    # Tiles run in bands, so that those in flight on one L2 form a square and share the most.
-    band = min(m_tiles, math.sqrt(gpu.sms / gpu.l2_partitions if gpu.has("private_l2") else gpu.sms))
-    input_bytes = shape.rows * shape.k * ELEMENT_BYTES[shape.dtype]
-    weight_bytes = shape.groups * shape.n * shape.k * ELEMENT_BYTES[shape.weight_dtype]
-    results = shape.rows * shape.n
+        cluster_n = smaller(n_tiles, smaller(cluster, 4))
+        cluster_m = smaller(m_tiles, smaller(cluster // cluster_n, 4))
+    band = smaller(m_tiles, band)
+    input_bytes, weight_bytes = rows * k * ELEMENT_BYTES[dtype], groups * n * k * ELEMENT_BYTES[weight_dtype]
     return (
         Operand("activations", "input", input_bytes, n_tiles / cluster_n, Sharing(1, band, n_tiles, True)),
         Operand(
@@ -157,7 +184,7 @@ def _operands(shape: Grouped, tile: Tile, cluster: int, gpu: Gpu) -> tuple[Opera
             m_tiles / cluster_m,
             Sharing(band, n_tiles, m_tiles / band, True),
         ),
-        Operand("result", "output", results * output_bytes(shape.dtype))
-        if tile.splits == 1
-        else Operand("partial results", "scratch", 4.0 * results * tile.splits),
+        Operand("result", "output", rows * n * output_bytes(dtype))
+        if splits == 1
+        else Operand("partial results", "scratch", 4.0 * rows * n * splits),
     )

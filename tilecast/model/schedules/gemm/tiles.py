@@ -4,15 +4,16 @@ The vendors' heuristics are closed. This one picks from the same menus, by a rou
 theirs it is tuned for an architecture and reads only the SM count, so faster memory never changes the kernel.
 """
 
-from functools import lru_cache
-from math import ceil
+from collections import defaultdict
+from functools import cache, lru_cache
+from math import ceil, inf
 from typing import NamedTuple
 
 from tilecast.hw_profiles.architectures import GemmLibrary
-from tilecast.model.launch import next_power_of_two
+from tilecast.model.launch import larger, next_power_of_two, round_up
 
 STEP_BYTES = 128  # of each row of a tile: one swizzled line of shared memory
-LONGEST_SIDE = 256
+LEAST_SIDE, LONGEST_SIDE = 16, 256
 
 # The heuristic's rules of thumb, in SM clocks. They were set to match cuBLAS's choices on Hopper.
 LEAST_STEP = 170  # a step's barriers, however small its tile
@@ -30,30 +31,44 @@ class Tile(NamedTuple):
     splits: int = 1
 
 
-@lru_cache(maxsize=4096)
 def choose_tile(library: GemmLibrary, sms: int, largest: int, batch: int, m: int, n: int, steps: int) -> Tile:
-    """The tile, of at most `largest` results, for `batch` products of m x n that take `steps` along K."""
+    """The tile, of at most `largest` results, for `batch` GEMMs of m x n that take `steps` along K."""
+    candidates = _candidates(
+        library, sms, largest, batch, round_up(m, library.granule or LEAST_SIDE), n, steps
+    )
     streaming = batch * (m + n) * steps * ROW_STREAM / sms
     each_split = EACH_SPLIT + batch * m * n * 8 / STEP_BYTES * ROW_STREAM / sms  # fp32, written and read
+    best, least = candidates[0][1], inf
+    for work, tile in candidates:
+        clocks = larger(work, streaming) + UNHIDDEN * work
+        clocks += SPLITTING + tile.splits * each_split if tile.splits > 1 else 0
+        if clocks < least:
+            best, least = tile, clocks
+    return best
+
+
+@lru_cache(maxsize=4096)
+def _candidates(
+    library: GemmLibrary, sms: int, largest: int, batch: int, m: int, n: int, steps: int
+) -> list[tuple[float, Tile]]:
+    """For each count of splits, the fewest clocks for which a tile keeps the SMs busy, and that tile."""
     row_fetch = ROW_FETCH / 2 if library.warpgroups else ROW_FETCH
     result_clocks = STEP_BYTES / library.tensor_flops_per_clock
     most_splits = library.least_split_steps and steps // library.least_split_steps
     # Try the splits that just fill some waves. A fine menu of tiles needs them only for the first.
     split_slots = () if most_splits < 2 else (sms,) if library.granule else (sms, 2 * sms, 3 * sms, 5 * sms)
 
-    candidates = []
+    whole, split = [], defaultdict(list)
     for block_m, block_n, tiles in _shapes(library, sms, largest, batch, m, n):
         fetch = row_fetch * (block_m + block_n)
-        step = max(block_m * block_n * result_clocks, fetch, LEAST_STEP) + UNHIDDEN * fetch
-        work = ceil(tiles / sms) * (steps * step + EACH_TILE)
-        candidates.append((max(work, streaming) + UNHIDDEN * work, block_m, block_n, 1))
+        step = larger(block_m * block_n * result_clocks, larger(fetch, LEAST_STEP)) + UNHIDDEN * fetch
+        whole.append((ceil(tiles / sms) * (steps * step + EACH_TILE), block_m, block_n, 1))
         for slots in split_slots:
             if slots >= 2 * tiles:
                 splits = min(slots // tiles, most_splits)
                 work = ceil(tiles * splits / sms) * (steps / splits * step + EACH_TILE)
-                clocks = max(work, streaming) + UNHIDDEN * work + SPLITTING + splits * each_split
-                candidates.append((clocks, block_m, block_n, splits))
-    return Tile(*min(candidates)[1:])
+                split[splits].append((work, block_m, block_n, splits))
+    return [(best[0], Tile(*best[1:])) for best in map(min, (whole, *split.values()))]
 
 
 @lru_cache(maxsize=64)  # a layer's two projections back to the hidden size have the same
@@ -66,15 +81,25 @@ def _shapes(
     """
     granule, shapes = library.granule, set()
     for across, along, upright in ((n, m, True), (m, n, False)):
-        for side in library.sides:
-            longest = min(LONGEST_SIDE, largest // side)
-            longest = longest // granule * granule if granule else next_power_of_two(longest + 1) // 2
+        for side, longest in _menu(library, largest):
             panels, fewest = batch * ceil(across / side), ceil(along / longest)
             for count in {fewest, ceil(panels * fewest / sms) * sms // panels}:
-                length = ceil(along / count)
-                length = ceil(length / granule) * granule if granule else max(16, next_power_of_two(length))
+                if granule:
+                    length = ceil(along / (count * granule)) * granule
+                else:
+                    length = max(LEAST_SIDE, next_power_of_two(ceil(along / count)))
                 tiles = panels * ceil(along / length)
                 shapes.add((length, side, tiles) if upright else (side, length, tiles))
             if side >= across:  # a wider one would only add padding
                 break
     return shapes
+
+
+@cache
+def _menu(library: GemmLibrary, largest: int) -> list[tuple[int, int]]:
+    """Each side, with the longest other side that a block can hold."""
+    limits, granule = ((side, min(LONGEST_SIDE, largest // side)) for side in library.sides), library.granule
+    return [
+        (side, most - most % granule if granule else next_power_of_two(most + 1) // 2)
+        for side, most in limits
+    ]
