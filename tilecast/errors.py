@@ -30,6 +30,11 @@ def respelled(text: str, spell: Callable[[str], str]) -> str:
     return _INPUT_NAME.sub(lambda name: spell(name[1]), text)
 
 
+def named(name: str, error: InputError) -> InputError:
+    """The error with an argument's name in front, unless it has it."""
+    return error if name in error.inputs else InputError(f"`{name}`: {error}")
+
+
 def flag(name: str) -> str:
     """An argument as the command line spells it."""
     return "MODEL" if name == "model" else "--" + name.replace("_", "-")

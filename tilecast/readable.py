@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-TIME_UNITS = {"µs": 1, "ms": 1e3, "s": 1e6}
+MICROSECONDS = {"ns": 1e-3, "us": 1, "ms": 1e3, "s": 1e6}
+TIME_UNITS = {unit.replace("u", "µ"): us for unit, us in MICROSECONDS.items() if us >= 1}
 SIZE_UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
 _PREFIXES = {"": 1, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15}
 
@@ -19,6 +20,11 @@ def digits(value: float) -> str:
 def duration(us: float) -> str:
     unit, scale = _unit(us, TIME_UNITS)
     return f"{us:.2f} {unit}" if 0 < abs(us) < 1 else f"{digits(us / scale)} {unit}"
+
+
+def in_microseconds(key: str, time: float) -> float:
+    """A time whose key, such as tpot_ms, ends with its unit."""
+    return time * MICROSECONDS[key.rpartition("_")[2]]
 
 
 def span(low_us: float, high_us: float) -> str:
@@ -57,6 +63,11 @@ def counted(count: float, noun: str) -> str:
 
 def listed(words: Sequence[str], conjunction: str = "and") -> str:
     return f"{', '.join(words[:-1])} {conjunction} {words[-1]}" if len(words) > 1 else "".join(words)
+
+
+def printable(text: str) -> str:
+    """The text on one line, with no control character that could drive a terminal."""
+    return str(text) if text.isprintable() else "".join(char if char.isprintable() else " " for char in text)
 
 
 def _unit(value: float, units: Mapping[str, float]) -> tuple[str, float]:

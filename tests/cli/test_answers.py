@@ -41,7 +41,7 @@ def test_a_sweep_names_where_the_bound_moves(tilecast):
 
 def test_several_gpus_stand_side_by_side_by_operation(tilecast):
     out = tilecast("decode llama-3.1-8b --gpu a100,h100,mi300x --context 512").out
-    assert re.search(r"where the time goes +a100-sxm-80gb +h100-sxm +mi300x", out)
+    assert re.search(r"where the time goes +A100 SXM 80 GB +H100 SXM +MI300X", out)
     assert re.search(r"\nattention( +[\d.]+ [µm]s +\d+%){3}\n", out)
 
 
@@ -52,9 +52,35 @@ def test_json_gives_the_bytes_of_one_call_of_each_operation(tilecast):
     assert operations["activation times up"]["each"]["min_bytes"] == 352_321_536
 
 
+def test_answers_use_the_fields_words_and_json_keeps_its_names(tilecast):
+    words = tilecast("generate llama-3.1-8b --engine vllm --price 2 --explain").words
+    for phrase in (
+        "on H100 SXM",
+        "(TTFT)",
+        "(TPOT)",
+        "ITL",
+        "per million",
+        "SwiGLU",
+        "LM head",
+        "cost per layer",
+    ):
+        assert phrase in words
+    assert "activation times up" not in words
+    names = {operation["name"] for operation in tilecast.json("decode llama-3.1-8b")[0]["operations"]}
+    assert {"head", "activation times up"} <= names
+
+
+def test_a_table_too_wide_for_the_terminal_cuts_no_figure(tilecast, monkeypatch):
+    line = "memory llama-3.1-8b --context 4k,128k --batch 1000,100000"
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "20")
+    monkeypatch.setenv("TTY_COMPATIBLE", "0")
+    assert re.search(r"131,072 +100,000 ", tilecast(line).out.replace("\n", " \n"))
+
+
 def test_memory_says_how_to_fit_in_flags(tilecast):
     words = tilecast("memory llama-3.1-70b").words
-    assert words.startswith("llama-3.1-70b does not fit on h100-sxm")
+    assert words.startswith("llama-3.1-70b does not fit on H100 SXM")
     assert "--tp 2" in words
 
 

@@ -1,12 +1,10 @@
-"""The commands in the manual run as written, and its tables name every flag and key."""
+"""The commands in the manual run as written, and its tables of flags and keys are current."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
-
-from tilecast import serving
-from tilecast.tables import kinds, records
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 PAGES = {name: (DOCS / f"{name}.md").read_text("utf-8") for name in ("commands", "tables", "cookbook")}
@@ -32,10 +30,9 @@ def test_the_cookbook_has_a_command_for_each_of_its_questions():
     assert all(list(commands(answer)) for answer in answers)
 
 
-def test_every_flag_and_result_is_in_the_manual():
-    calls = (kinds.ATTENTION, kinds.GEMM, kinds.OCCUPANCY, kinds.MEMORY)
-    inputs = {name for kind in calls for name in kind.defaults} | set(kinds.defaults_of(serving.compare))
-    flags = {"--" + name.replace("_", "-") for name in inputs - {"model"}}
-    assert flags <= set(re.findall(r"--[\w-]+", PAGES["commands"]))
-    results = {key for kind in (*kinds.KINDS, kinds.MEMORY, kinds.SIMULATED) for key in kind.results}
-    assert results | set(records.CHOICE) <= set(re.findall(r"\w+", PAGES["tables"]))
+def test_the_tables_of_flags_and_keys_are_current():
+    script = runpy.run_path(str(DOCS.parent / "scripts" / "command_tables.py"))
+    for name, table in script["tables"]().items():
+        assert f"<!-- {name} -->\n{table}\n<!-- /{name} -->" in PAGES["commands"], (
+            "run scripts/command_tables.py"
+        )

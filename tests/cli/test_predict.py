@@ -69,12 +69,6 @@ def test_overrides_come_from_a_column_and_from_the_flag(tilecast):
     assert set(row["set"].split()) == {"sms=64", "clock=2x"}
 
 
-@pytest.mark.parametrize("line", ["gemm --m 64 --n 4k --k 4k --set sms=64", "prefill gpt2 --context 512"])
-def test_a_commands_csv_reads_back_as_measurements(tilecast, line):
-    [row] = tilecast.json(saved(tilecast(f"{line} --format csv").out))
-    assert row["error_pct"] == 0
-
-
 def test_its_own_output_keeps_the_measurement(tilecast):
     again = saved(tilecast(f"{saved(TABLE)} --format csv").out)
     assert tilecast.json(again)[0]["measured_time_us"] == 50
@@ -94,9 +88,38 @@ def test_a_bad_row_is_named_or_marked(tilecast):
     assert "line 6, column q_heads" in tilecast(f"{line} --keep-going").out
 
 
-def test_a_nearly_right_column_draws_a_warning(tilecast):
-    err = tilecast(saved("gpu,q_heads,num_kv_heads,head_dim,kv_len\nh100,8,2,64,9\n")).err
-    assert "rename it if it is kv_heads" in err
+@pytest.mark.parametrize("format", ["table", "csv", "json"])
+def test_the_columns_that_were_not_used_are_named(tilecast, format):
+    line = saved("gpu,q_heads,kv_groups,head_dim,kv_len,batch,batch_size\nh100,8,2,64,9,1,2\n")
+    assert (
+        "not used in a table of attention: kv_groups, batch_size\n"
+        in tilecast(f"{line} --format {format}").err
+    )
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (
+            "batch_size,q_heads,num_kv_heads,head_dim,kv_len,is_causal,sliding_window,time_ms\n"
+            "64,32,8,128,8192,True,512,0.5",
+            "batch,q_heads,kv_heads,head_dim,kv_len,causal,window,time_us\n64,32,8,128,8192,1,512,500",
+        ),
+        (
+            "model,input_len,Tensor Parallel Size,max_concurrency,ttft_s\ngpt2,128,2,16,0.25",
+            "model,input_len,tp,batch,ttft_ms\ngpt2,128,2,16,250",
+        ),
+    ],
+)
+def test_other_tools_names_for_columns(tilecast, theirs, ours):
+    assert tilecast(f"{saved(theirs)} --gpu h100 --format csv") == tilecast(
+        f"{saved(ours)} --gpu h100 --format csv"
+    )
+
+
+def test_given_regs_is_the_input_and_regs_the_result(tilecast):
+    [row] = tilecast.json(saved("q_heads,head_dim,q_len,given_regs,regs\n8,64,512,96,200") + " --gpu h100")
+    assert (row["given_regs"], row["regs"], row["measured_regs"]) == (96, 96, 200)
 
 
 def test_a_table_with_no_rows(tilecast):

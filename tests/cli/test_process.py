@@ -1,6 +1,7 @@
 """What only a real process shows: pipes, signals, the locale and what is imported."""
 
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -34,6 +35,40 @@ def test_a_long_run_streams_and_ends_quietly(ending):
         process.stdout.close()
         assert process.stderr.read() == b""
     assert process.returncode == (130 if ending == "Ctrl-C" else 1)
+
+
+@pytest.mark.skipif(not os.access("/dev/full", os.W_OK), reason="needs /dev/full")
+@pytest.mark.parametrize(
+    ("redirection", "message"),
+    [("> /dev/full", b"cannot write the output: No space left"), (">&-", b"standard output is closed")],
+)
+def test_output_that_cannot_be_written_is_one_line(redirection, message):
+    ran = subprocess.run(f"{shlex.join(TILECAST)} decode gpt2 {redirection}", shell=True, capture_output=True)
+    assert (ran.returncode, ran.stderr.count(b"\n")) == (1, 1)
+    assert message in ran.stderr
+
+
+@posix
+def test_ctrl_c_during_the_imports_prints_nothing():
+    code = (
+        "import os, runpy, signal, sys\n"
+        "def interrupt(event, arguments):\n"
+        "    if event == 'import' and arguments[0] == 'pydantic': os.kill(os.getpid(), signal.SIGINT)\n"
+        "sys.addaudithook(interrupt)\n"
+        "runpy.run_module('tilecast', run_name='__main__')"
+    )
+    ran = subprocess.run([sys.executable, "-c", code, "decode", "gpt2"], capture_output=True)
+    assert (ran.returncode, ran.stdout, ran.stderr) == (130, b"", b"")
+
+
+@posix
+def test_an_ascii_terminal_gets_us():
+    screen, terminal = os.openpty()
+    line = [*TILECAST, "gemm", "--m", "1", "--n", "8", "--k", "8"]
+    subprocess.run(line, stdout=terminal, check=True, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    shown = os.read(screen, 4096)
+    os.close(screen), os.close(terminal)
+    assert b" us" in shown and b"?" not in shown
 
 
 def test_predict_reads_standard_input_and_writes_utf8_in_any_locale():

@@ -66,6 +66,14 @@ def test_top_alone_keeps_the_highest_throughput(tilecast):
     assert [row["batch"] for row in tilecast.json("generate llama-3.2-1b --batch 1,16,4 --top 1")] == [16]
 
 
+def test_what_does_not_fit_or_misses_a_target_sorts_last(tilecast):
+    rows = tilecast.json("generate llama-3.1-8b --batch 4096,1,64 --price 2 --sort cost_per_mtok")
+    assert [(row["batch"], row["fits"]) for row in rows] == [(64, True), (1, True), (4096, False)]
+    assert rows[2]["cost_per_mtok"] < rows[0]["cost_per_mtok"]
+    line = "compare llama-3.1-8b --gpu a100,h100 --tp 1 --batch 1 --max-tpot-ms 9 --price a100=0.1,h100=9"
+    assert tilecast.json(f"{line} --sort cost_per_mtok --top 1")[0]["gpu"] == "h100-sxm"
+
+
 def test_set_takes_values_factors_and_ranges(tilecast):
     rows = tilecast.json("gemm --m 1 --n 16k --k 16k --set hbm_bandwidth=1x..2x,sms=64")
     assert [(row["hbm_bandwidth"], row["sms"]) for row in rows] == [(3.35e12, 64), (6.7e12, 64)]

@@ -47,7 +47,7 @@ def test_an_unsplit_decode_loses_its_time_to_idle_sms_and_splits_are_the_remedy(
     estimate = ask()
     assert verdicts.cause(estimate) == "8 of 132 SMs have work"
     assert max(gap(estimate), key=lambda term: term.time_us).name == "idle SMs and the last wave"
-    remedy = remedies.remedy(ask, estimate)
+    remedy = remedies.remedy(estimate)
     splits = int(remedy.change.removesuffix(" splits"))
     assert remedy.speedup == estimate.time_us / ask(splits=splits).time_us > 4
 
@@ -62,8 +62,8 @@ def test_a_combine_that_takes_much_of_the_time_is_named():
 def test_a_streaming_product_gains_only_from_bandwidth_or_narrower_weights():
     ask = partial(tilecast.gemm, gpu="h100", m=1, n=32768, k=8192)
     assert verdicts.cause(ask()).startswith("HBM-bound, moving 512 MiB")  # 32,768 x 8,192 x 2 bytes
-    assert remedies.remedy(ask, ask()).change == "fp8 weights"
-    first, second, *_ = remedies.doublings(ask, ask().gpu)
+    assert remedies.remedy(ask()).change == "fp8 weights"
+    first, second, *_ = remedies.doublings(ask())
     assert first.change == "hbm_bandwidth"
     assert second.speedup < 1.1 < 1.5 < first.speedup <= 2
 

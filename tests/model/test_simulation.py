@@ -3,6 +3,7 @@ import pytest
 
 from tilecast import InputError, attention
 from tilecast.model.simulation import simulate_launch
+from tilecast.model.simulation.dispatch import compiled
 
 FA2 = {"gpu": "h100", "impl": "fa2", "head_dim": 128}
 PREFILL = {"phase": "prefill", "causal": True}
@@ -56,3 +57,8 @@ def test_mi300x_hit_rate_collapses_when_heads_take_turns():
 def test_a_call_too_large_to_simulate_is_refused():
     with pytest.raises(InputError, match="too many"):
         both_ways(**FA2, **PREFILL, batch=64, q_heads=64, kv_len=2**20)
+
+
+def test_it_compiles_where_numba_cannot_cache():
+    # A function with no file gets the same refusal from numba as one in a read-only install.
+    assert compiled(eval("lambda count: count + 1"))(1) == 2

@@ -47,7 +47,7 @@ def test_prices_rank_by_cost_and_the_winner_changes_at_the_break_even(priced):
 
 def test_a_wide_margin_is_called():
     result = compare("llama-3.1-8b", gpu=["a100", "h100"], batch=8, tp=1, price={"a100": 100, "h100": 1})
-    assert result.verdict.startswith("h100-sxm wins") and not result.too_close
+    assert result.verdict.startswith("H100 SXM wins") and not result.too_close
 
 
 def test_without_every_price_throughput_ranks():
@@ -65,7 +65,7 @@ def test_it_says_what_limits_the_batch():
         ).winner.limit
 
     assert limit() == "memory"
-    assert limit(max_tpot_ms=30) == "the target for time a token"
+    assert limit(max_tpot_ms=30) == "the TPOT target"
     assert limit(users=3) == "the number of users"
 
 
@@ -106,5 +106,5 @@ def test_bad_input_names_its_argument(options):
 def test_the_verdict_tells_a_changed_gpu_from_the_real_one():
     gpus = ["h100", tilecast.load_gpu("h100", {"hbm_bandwidth": "2x"})]
     assert compare("llama-3.1-8b", gpu=gpus, tp=1, batch=8).verdict.startswith(
-        "h100-sxm with hbm_bandwidth=2x"
+        "H100 SXM with hbm_bandwidth=2x"
     )

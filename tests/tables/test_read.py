@@ -63,6 +63,24 @@ def test_a_whole_number_that_ends_in_three_zeros(cells, m):
     assert rows_of(f"n,k,m,time_us\n1,1,{cells}")[0].arguments["m"] == m
 
 
+@pytest.mark.parametrize(
+    "table",
+    [
+        "q_heads\thead_dim\tkv_len\n8\t64\t8.000",
+        "q_heads;head_dim;kv_len\n8;64;8,000",
+        "model\tinput_len\tlatency_s\ngpt2\t8\t1,625",
+    ],
+)
+def test_a_number_that_could_be_either_is_refused(table):
+    assert "is ambiguous" in str(rows_of(table)[0].error)
+
+
+def test_a_decimal_comma_in_a_price_or_a_draft():
+    [row] = rows_of("model;input_len;price;draft;latency_s\ngpt2;8.000;$2,5;0,1;1,625")
+    assert row.arguments == {"model": "gpt2", "input_len": 8000, "price": {"": 2.5}, "draft": "0.1"}
+    assert row.measured == {"latency_s": 1.625}
+
+
 def test_empty_cells_leave_the_defaults():
     [row] = rows_of(f"{HEADER},window\n,32,128,4096,,n/a,NaN")
     assert (row.gpu, row.arguments, row.measured) == (

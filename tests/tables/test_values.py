@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from tilecast import InputError
 from tilecast.hw_profiles.figures import DIMENSIONS
-from tilecast.tables.inputs import INPUTS
-from tilecast.tables.ranges import parse_lengths
-from tilecast.tables.sweep import parse_overrides
-from tilecast.tables.values import parse_bytes, parse_number, parse_whole
+from tilecast.model.inputs import INPUTS
+from tilecast.model.inputs.ranges import parse_lengths
+from tilecast.model.inputs.values import parse_bytes, parse_number, parse_whole
+from tilecast.tables.sweeps import parse_overrides
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 PIECES = [
@@ -46,7 +46,7 @@ near_misses = st.lists(st.sampled_from(PIECES), max_size=8).map("".join) | st.te
     ],
 )
 def test_lists_and_ranges(name, text, values):
-    assert INPUTS[name].parse_list(text) == values
+    assert INPUTS[name].take_all(text) == values
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_lists_and_ranges(name, text, values):
 )
 def test_what_is_no_list_of_whole_numbers(text):
     with pytest.raises(InputError):
-        INPUTS["batch"].parse_list(text)
+        INPUTS["batch"].take_all(text)
 
 
 def test_an_uneven_batch():
@@ -74,14 +74,14 @@ def test_overrides_take_lists_and_ranges_with_units():
 @given(st.integers(0, 10**6), st.integers(0, 300), st.integers(1, 50))
 def test_a_range_is_pythons_with_its_end_included(first, length, step):
     last = first + length
-    assert INPUTS["batch"].parse_list(f"{first}..{last}:{step}") == list(range(first, last + 1, step))
+    assert INPUTS["batch"].take_all(f"{first}..{last}:{step}") == list(range(first, last + 1, step))
 
 
 @seeded
 @given(st.integers(1, 10**4), st.integers(2, 10), st.integers(0, 8))
 def test_a_range_that_multiplies_reaches_its_end_exactly(first, factor, steps):
     values = [first * factor**i for i in range(steps + 1)]
-    assert INPUTS["batch"].parse_list(f"{first}..{values[-1]}:x{factor}") == values
+    assert INPUTS["batch"].take_all(f"{first}..{values[-1]}:x{factor}") == values
 
 
 @seeded
@@ -111,7 +111,7 @@ def test_a_figure_reads_back_as_it_is_shown(name, value):
 @given(st.sampled_from(["batch", "acceptance", "smem_bytes", "kv_lens", "price"]), near_misses)
 def test_any_text_is_read_or_refused(name, text):
     with suppress(InputError):
-        values = INPUTS[name].parse_list(text)
+        values = INPUTS[name].take_all(text)
         assert values and all(math.isfinite(value) for value in values if isinstance(value, float))
     with suppress(InputError):
         assert all(parse_overrides([f"sms={text}"]).values())

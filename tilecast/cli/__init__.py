@@ -1,5 +1,42 @@
-"""The `tilecast` command: parse, call, render."""
+"""The `tilecast` command: parse, call, render. Here, how the process starts and ends."""
 
-from tilecast.cli.app import main
+import codecs
+import gc
+import io
+import os
+import signal
+import sys
+from typing import NoReturn
 
-__all__ = ["main"]
+NO_OUTPUT, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+
+def main() -> NoReturn:
+    usual = signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED))  # nothing needs tidying yet
+    from tilecast.cli.app import run
+
+    signal.signal(signal.SIGINT, usual)
+    gc.freeze()  # what is imported by now is never garbage, and scanning it at exit is a tenth of a short run
+    sys.stderr = sys.stderr or io.StringIO()
+    if sys.stdout is None:
+        sys.exit("error: standard output is closed")
+    codecs.register_error("tilecast.ascii", _in_ascii)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            # Files and pipes get UTF-8 whatever the locale, so that users' text comes through whole.
+            stream.reconfigure(
+                encoding=stream.encoding if stream.isatty() else "utf-8", errors="tilecast.ascii"
+            )
+    try:
+        sys.exit(run(sys.argv[1:]))
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails again
+        where = error.filename or "cannot write the output"
+        sys.exit(
+            NO_OUTPUT if isinstance(error, BrokenPipeError) else f"error: {where}: {error.strerror or error}"
+        )
+
+
+def _in_ascii(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    return "u" if error.object[error.start] == "µ" else "?", error.start + 1

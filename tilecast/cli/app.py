@@ -1,33 +1,31 @@
 """The list of commands, and how a run ends: bad input is one line on standard error and exit status 2."""
 
-import gc
-import io
-import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
 from tilecast import __version__
+from tilecast.cli import BAD_INPUT, INTERRUPTED
 from tilecast.cli.render.terminal import note
 from tilecast.errors import InputError, flag, unknown
 
 # Each command's module in commands/, which has a function of the same name, and its section of the help.
 # Only the command that runs is imported and built.
 COMMANDS = {
-    "attention": ("calls", "One kernel"),
-    "gemm": ("calls", "One kernel"),
-    "occupancy": ("calls", "One kernel"),
-    "decode": ("steps", "A whole model"),
-    "prefill": ("steps", "A whole model"),
-    "memory": ("memory", "A whole model"),
-    "generate": ("generate", "A whole model"),
+    "attention": ("predictions", "One kernel"),
+    "gemm": ("predictions", "One kernel"),
+    "occupancy": ("predictions", "One kernel"),
+    "decode": ("predictions", "A whole model"),
+    "prefill": ("predictions", "A whole model"),
+    "memory": ("predictions", "A whole model"),
+    "generate": ("predictions", "A whole model"),
     "compare": ("compare", "A whole model"),
     "roofline": ("roofline", "Plots and reports"),
-    "report": ("report", "Plots and reports"),
+    "report": ("compare", "Plots and reports"),
     "predict": ("predict", "Tables and catalogues"),
     "gpus": ("catalogue", "Tables and catalogues"),
     "models": ("catalogue", "Tables and catalogues"),
@@ -46,8 +44,6 @@ SETTINGS = {
     "help_option_names": ["-h", "--help"],
     "token_normalize_func": lambda name: name.lower().replace("_", "-"),  # so a column's name works as a flag
 }
-
-CLOSED_PIPE, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
 class Commands(TyperGroup):
@@ -91,29 +87,9 @@ def run(arguments: Sequence[str]) -> int:
     try:
         status = typer.main.get_command(app).main(arguments or ["--help"], "tilecast", standalone_mode=False)
         sys.stdout.flush()
-    except InputError as error:
-        return _refuse(error.spelled(flag))
-    except typer.TyperException as error:
-        return _refuse(error.format_message())
+    except (InputError, typer.TyperException) as error:
+        note(f"error: {error.spelled(flag) if isinstance(error, InputError) else error.format_message()}")
+        return BAD_INPUT
     except (KeyboardInterrupt, typer.Abort):
         return INTERRUPTED
     return status if isinstance(status, int) else 0
-
-
-def main() -> NoReturn:
-    gc.freeze()  # what is imported by now is never garbage, and scanning it at exit is a tenth of a short run
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # Files and pipes get UTF-8 whatever the locale, so that users' text comes through whole.
-        sys.stdout.reconfigure(
-            encoding=sys.stdout.encoding if sys.stdout.isatty() else "utf-8", errors="replace"
-        )
-    try:
-        sys.exit(run(sys.argv[1:]))
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails again
-        sys.exit(CLOSED_PIPE)
-
-
-def _refuse(message: str) -> int:
-    note(f"error: {message}")
-    return BAD_INPUT

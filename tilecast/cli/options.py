@@ -4,8 +4,7 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,12 +12,12 @@ from typing import Annotated, Any
 import typer
 
 from tilecast.cli.render.terminal import note
-from tilecast.errors import InputError, flag, require_choice, require_sizes
-from tilecast.hw_profiles import gpu_names
+from tilecast.errors import InputError, flag, require_choice, require_sizes, respelled
 from tilecast.hw_profiles.figures import DIMENSIONS
-from tilecast.tables.inputs import INPUTS
-from tilecast.tables.kinds import REQUIRED
-from tilecast.tables.sweep import Sweep, parse_gpus, parse_overrides
+from tilecast.model.inputs import ARGUMENTS
+from tilecast.model.inputs.forms import SWITCH
+from tilecast.model.inputs.keywords import REQUIRED
+from tilecast.tables.sweeps import DEFAULT_GPU, Sweep, sweep_of
 
 FORMATS = ("table", "json", "csv")
 
@@ -33,24 +32,37 @@ def _option(*names: str, section: str, choices: Iterable[str] = (), **settings: 
     )
 
 
-_GPU_HELP = "A name from `tilecast gpus`, a100, h100, or a TOML file."
-_SET_HELP = "Change a figure that `tilecast gpus` shows: sms=64, l2_capacity=100MiB, hbm_bandwidth=2x."
-_FIGURES = [f"{name}=" for name in DIMENSIONS]
-
-GpuOption = Annotated[
-    list[str] | None, _option("--gpu", section="GPU", choices=gpu_names(), metavar="GPU", help=_GPU_HELP)
-]
-SetOption = Annotated[
-    list[str] | None,
-    _option("--set", section="GPU", choices=_FIGURES, metavar="FIGURE=VALUE", help=_SET_HELP),
-]
-FormatOption = Annotated[
-    str, _option("--format", section="Output", choices=FORMATS, metavar="FORMAT", help="table, json or csv.")
-]
-
-
-def _output(*names: str, **settings: Any) -> Any:
+def output_option(*names: str, **settings: Any) -> Any:
     return _option(*names, section="Output", **settings)
+
+
+def _input_option(name: str, default: Any = None) -> Any:
+    one = ARGUMENTS[name]
+    help = respelled(one.described(default), flag)
+    if name == "model":
+        return typer.Argument(metavar="MODEL", help=help, show_default=False)
+    choices = one.choices or one.form.choices
+    return _option(
+        flag(name), section=one.section, choices=choices, metavar=one.form.metavar or None, help=help
+    )
+
+
+_SET_HELP = "Change a figure that `tilecast gpus` shows: sms=64, l2_capacity=100MiB, hbm_bandwidth=2x."
+_SET = _option(
+    "--set",
+    section="GPU",
+    choices=[f"{name}=" for name in DIMENSIONS],
+    metavar="FIGURE=VALUE",
+    help=_SET_HELP,
+)
+
+GpuOption = Annotated[list[str] | None, _input_option("gpu")]
+SetOption = Annotated[list[str] | None, _SET]
+FormatOption = Annotated[
+    str, output_option("--format", choices=FORMATS, metavar="FORMAT", help="table, json or csv.")
+]
+OutputOption = Annotated[Path, output_option("--output", "-o", metavar="FILE", help="The file to write.")]
+TitleOption = Annotated[str | None, output_option(metavar="TEXT", help="The heading.")]
 
 
 @dataclass(frozen=True)
@@ -60,22 +72,22 @@ class View:
     format: FormatOption = "table"
     sort: Annotated[
         str | None,
-        _output(metavar="KEY", help="Order by a key, smallest first; -KEY puts the largest first."),
+        output_option(metavar="KEY", help="Order by a key, smallest first; -KEY puts the largest first."),
     ] = None
-    top: Annotated[int | None, _output(metavar="N", help="Keep the first N; without --sort, the best N.")] = (
-        None
-    )
-    explain: Annotated[bool, _output("--explain", help="Show the working.")] = False
+    top: Annotated[
+        int | None, output_option(metavar="N", help="Keep the first N; without --sort, the best N.")
+    ] = None
+    explain: Annotated[bool, output_option("--explain", help="Show the working.")] = False
     keep_going: Annotated[
-        bool, _output("--keep-going", help="Mark a row that cannot be answered, and answer the rest.")
+        bool, output_option("--keep-going", help="Mark a row that cannot be answered, and answer the rest.")
     ] = False
     output: Annotated[
-        Path | None, _output("--output", "-o", metavar="FILE", help="Also draw the answer: PNG, SVG or PDF.")
+        Path | None,
+        output_option("--output", "-o", metavar="FILE", help="Also draw the answer: PNG, SVG or PDF."),
     ] = None
-
     plot: Annotated[
         str | None,
-        _output(
+        output_option(
             metavar="NAME",
             help="What -o draws: operations, traffic, timeline, or a key such as tokens_per_s.",
         ),
@@ -103,42 +115,22 @@ class View:
         return sys.stdout.isatty() and not self.ranks and not self.output
 
 
-@contextmanager
-def naming(name: str) -> Iterator[None]:
-    """Put an argument's name in front of an error that does not have it."""
-    try:
-        yield
-    except InputError as error:
-        raise (error if name in error.inputs else InputError(f"`{name}`: {error}")) from None
-
-
 def parse_sweep(flags: Mapping[str, Any]) -> Sweep:
-    """The sweep that these flags' texts describe. Flags that were left out have no axis."""
-    axes: dict[str, Any] = {}
-    for name, given in flags.items():
-        with naming(name):
-            if given is None or given is False:
-                continue
-            if name == "gpu":
-                axes[name] = parse_gpus(_joined(given))
-            elif name == "set":
-                axes |= parse_overrides(given)
-            elif given is True:
-                axes[name] = [True]
-            else:
-                axes[name] = INPUTS[name].parse_list(_joined(given))
-                _warn_of_grouping(name, _joined(given))
-    return Sweep(axes)
-
-
-def _warn_of_grouping(name: str, text: str) -> None:
-    """32,768 is a list of two, though hardly anyone who types it means that."""
-    if re.fullmatch(r"\d{1,3}(,\d{3})+", text) and int(whole := text.replace(",", "")) % 1024 == 0:
-        note(f"warning: {flag(name)} {text} is a list; for one number, write {whole}")
+    """The sweep that these flags' texts describe. A flag that is repeated adds to its list."""
+    given = {
+        name: ",".join(texts) if isinstance(texts, list) else texts
+        for name, texts in flags.items()
+        if texts is not False
+    }
+    sweep = sweep_of(given)
+    for name, text in given.items():  # 32,768 is a list of two, though hardly anyone who types it means that
+        if re.fullmatch(r"\d{1,3}(,\d{3})+", str(text)) and int(whole := text.replace(",", "")) % 1024 == 0:
+            note(f"warning: {flag(name)} {text} is a list; for one number, write {whole}")
+    return sweep
 
 
 def sweeps(
-    defaults: Mapping[str, Any], gpu: str | None = "h100", without: Collection[str] = ()
+    defaults: Mapping[str, Any], gpu: str | None = DEFAULT_GPU, without: Collection[str] = ()
 ) -> Callable[[Callable[..., None]], Any]:
     """Give a command --gpu, --set and a flag for each input in `defaults`, which reach it as `sweep`.
 
@@ -163,9 +155,8 @@ def sweeps(
             # The context holds flags in the order in which they were typed; a model comes before them all.
             typed = sorted(ctx.params, key=lambda name: name != "model")
             sweep = parse_sweep({name: flags.pop(name) for name in typed if name in swept_names})
-            for name, default in defaults.items():
-                if default is REQUIRED and None in sweep.axes[name]:
-                    raise InputError(f"`{name}` has no default, so it cannot be auto")
+            if auto := [name for name in defaults if defaults[name] is REQUIRED and None in sweep.axes[name]]:
+                raise InputError(f"`{auto[0]}` has no default, so it cannot be auto")
             if shown:
                 flags["view"] = View(**{name: flags.pop(name) for name in shown})
             command(sweep=sweep, **flags, **({"ctx": ctx} if takes_context else {}))
@@ -182,28 +173,11 @@ def sweeps(
 
 def _parameter(name: str, default: Any) -> inspect.Parameter:
     """An input's flag. It is None unless given, so that the call's own default applies."""
-    one = INPUTS[name]
-    absent = REQUIRED if default is REQUIRED else None
-    if name == "model":
-        argument = typer.Argument(metavar=one.metavar, help=one.help, show_default=False)
-        return _keyword(name, Annotated[str | None, argument], absent)
-    if one.is_switch:
-        return _keyword(name, Annotated[bool, _option(flag(name), section=one.section, help=one.help)], False)
-    help = f"{one.help} By default {default}." if default and default is not REQUIRED else one.help
-    option = _option(
-        flag(name),
-        section=one.section,
-        choices=one.choices,
-        metavar=one.metavar,
-        help=help,
-    )
-    return _keyword(name, Annotated[list[str] | None, option], absent)
+    switch, required = ARGUMENTS[name].form is SWITCH, default is REQUIRED
+    hint: Any = bool if switch else str | None if name == "model" else list[str] | None
+    option = _input_option(name, None if required else default)
+    return _keyword(name, Annotated[hint, option], REQUIRED if required else False if switch else None)
 
 
 def _keyword(name: str, annotation: Any, default: Any = REQUIRED) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
-
-
-def _joined(given: str | list[str]) -> str:
-    """A flag that is repeated adds to its list."""
-    return given if isinstance(given, str) else ",".join(given)

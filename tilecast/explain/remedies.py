@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 from tilecast.errors import InputError
@@ -15,8 +14,6 @@ from tilecast.model.workloads import Attention, Gemm
 from tilecast.readable import counted
 from tilecast.serving import Generation
 
-# A prediction with its arguments bound, any of which can be given again: functools.partial(attention, ...).
-Ask = partial[Any]
 Changes = Mapping[str, Mapping[str, Any]]  # arguments to change, under the words for that change
 
 WORTHWHILE = 1.15  # a smaller speed-up is within the error of most predictions
@@ -48,51 +45,56 @@ class WhatIf(NamedTuple):
         return f"{self.change} would be {self.speedup:.1f} times faster"
 
 
-def remedy(ask: Ask, estimate: Estimate) -> WhatIf | None:
+def remedy(estimate: Estimate) -> WhatIf | None:
     """The change most worth making: one that keeps the maths, or else a narrower format."""
     # Two libraries' errors do not cancel, so the other must win even at the slow end of its range.
-    surest = sorted(_tried(ask, estimate, _libraries(estimate)), key=lambda other: other.result.high_us)[:1]
+    surest = sorted(_tried(estimate, _libraries(estimate)), key=lambda other: other.result.high_us)[:1]
     sure = [other for other in surest if other.result.high_us < estimate.time_us]
-    same_maths = _best([*_tried(ask, estimate, _splits(estimate)), *sure])
-    return same_maths or _best(_tried(ask, estimate, _formats(estimate)))
+    same_maths = _best([*_tried(estimate, _splits(estimate)), *sure])
+    return same_maths or _best(_tried(estimate, _formats(estimate)))
 
 
-def step_remedy(ask: Ask, step: Step | Generation) -> WhatIf | None:
+def step_remedy(step: Step | Generation) -> WhatIf | None:
     """The narrower format that helps most, or else twice the GPUs."""
-    return _best(_tried(ask, step, _model_formats(step.deployment))) or _best(
-        _tried(ask, step, _wider(step.deployment))
+    return _best(_tried(step, _model_formats(step.deployment))) or _best(
+        _tried(step, _wider(step.deployment))
     )
 
 
-def doublings(ask: Ask, gpu: Gpu) -> list[WhatIf]:
+def doublings(result: Estimate | Step | Generation) -> list[WhatIf]:
     """What twice each hardware figure would buy, the most first. `change` is the figure's name."""
+    gpu = gpu_of(result)
     changes = {name: {"gpu": load_gpu(gpu, {name: "2x"})} for name in DOUBLED if getattr(gpu, name)}
-    return sorted(_tried(ask, ask(), changes), key=lambda what_if: -what_if.speedup)
+    return sorted(_tried(result, changes), key=lambda what_if: -what_if.speedup)
 
 
-def room_for_one_more(ask: Ask, block: Occupancy) -> Occupancy | None:
+def room_for_one_more(block: Occupancy) -> Occupancy | None:
     """The block with the least cut to its registers and shared memory that lets an SM hold more of them."""
-    if {"warps", "blocks"} & set(block.limiter.split("+")):
+    if not block.question or {"warps", "blocks"} & set(block.limiter.split("+")):
         return None
     changes = {}
     for limit, name in (("regs", "regs"), ("smem", "smem_bytes")):
         if getattr(block.limits, limit) == block.blocks_per_sm:
 
             def binds(amount: int, limit: str = limit, name: str = name) -> bool:
-                return bool(getattr(ask(**{name: amount}).limits, limit) <= block.blocks_per_sm)
+                return bool(getattr(block.asked_again(**{name: amount}).limits, limit) <= block.blocks_per_sm)
 
             changes[name] = bisect_left(range(1, getattr(block, name)), True, key=binds)
-    return ask(**changes) if all(changes.values()) else None
+    return block.asked_again(**changes) if all(changes.values()) else None
+
+
+def gpu_of(result: Estimate | Step | Generation) -> Gpu:
+    return result.gpu if isinstance(result, Estimate) else result.deployment.gpu
 
 
 def time_us(result: Estimate | Step | Generation) -> float:
     return 1e6 * result.latency_s if isinstance(result, Generation) else result.time_us
 
 
-def _tried(ask: Ask, result: Any, changes: Changes) -> Iterator[WhatIf]:
+def _tried(result: Any, changes: Changes) -> Iterator[WhatIf]:
     for change, arguments in changes.items():
         try:
-            changed = ask(**arguments)
+            changed = result.asked_again(**arguments)
         except InputError:  # this GPU or kernel cannot do that
             continue
         yield WhatIf(change, time_us(result) / time_us(changed), changed)
@@ -124,7 +126,7 @@ def _formats(estimate: Estimate) -> Changes:
         return {"an fp8 KV cache": {"kv_dtype": "fp8"}}
     if isinstance(work, Gemm) and streaming and ELEMENT_BYTES[work.weight_dtype] > 1:
         return {"fp8 weights": {"weight_dtype": "fp8"}}
-    if ELEMENT_BYTES[work.dtype] > 1 and has_tensor_cores(estimate.gpu, "fp8"):
+    if work.flops and ELEMENT_BYTES[work.dtype] > 1 and has_tensor_cores(estimate.gpu, "fp8"):
         return {"fp8": {"dtype": "fp8"}}
     return {}
 

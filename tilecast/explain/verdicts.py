@@ -1,6 +1,6 @@
 """Why an estimate is what it is, and what it rests on, in words."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -8,8 +8,8 @@ from tilecast.grouping import grouped
 from tilecast.hw_profiles import Evidence, Gpu
 from tilecast.model.dtypes import peak_flops
 from tilecast.model.estimate import Estimate
-from tilecast.model.llm import Step
-from tilecast.model.resources import RESOURCES, Bound
+from tilecast.model.llm import Operation, Step
+from tilecast.model.resources import RESOURCES, Bound, Traffic
 from tilecast.model.workloads import Experts
 from tilecast.readable import counted, metric, percent, size
 from tilecast.serving import Generation
@@ -26,12 +26,21 @@ STARVED = 0.6  # a launch that has work for less than this share of the SMs is w
 
 
 class Share(NamedTuple):
-    """A step's operations of one name."""
+    """Some of a step's operations, over all their calls."""
 
     name: str
+    group: str
     calls: int
     time_us: float
-    bound: Bound | None  # None for a mixture
+    flops: float
+    traffic: Traffic
+    bound: Bound  # of the longest
+
+
+def label_of(operation: str) -> str:
+    """An operation's name in the field's words, where the name that JSON keeps has others."""
+    name = operation.replace("activation times up", "SwiGLU").replace("fixed cost a", "host cost per")
+    return "LM head" if name == "head" else name
 
 
 def cause(estimate: Estimate) -> str:
@@ -60,26 +69,35 @@ def step_cause(step: Step) -> str:
     if step.bound == "hbm":
         return f"HBM-bound, moving {size(step.traffic.hbm_bytes)} ({_what_moves(step)})"
     if step.bound == "tensor":
-        return f"bound by tensor cores, at {metric(step.flops / step.time_us * 1e6, 'FLOP/s')} a GPU"
+        return f"bound by tensor cores, at {metric(step.flops / step.time_us * 1e6, 'FLOP/s')} per GPU"
     bounds = ("launch", "latency") if step.bound in ("launch", "latency") else (step.bound,)
     held = percent(sum(op.time_us for op in step.operations if op.estimate.bound in bounds) / step.time_us)
     limit = "launches, latency and fixed costs" if len(bounds) > 1 else RESOURCES[step.bound]
     return f"bound by {limit} for {held} of the step"
 
 
-def shares(step: Step, names: Collection[str] | None = None) -> list[Share]:
-    """The step's time by operation, the largest first. Those not in `names` come last, together."""
-    named = grouped(step.operations, lambda op: op.name if names is None or op.name in names else THE_REST)
+def totals(operations: Iterable[Operation], name: Callable[[Operation], str]) -> list[Share]:
+    """The operations that `name` gives one name, added up, the longest first and THE_REST last."""
     merged = [
         Share(
-            name,
+            shared,
+            ops[0].group,
             sum(op.count for op in ops),
             sum(op.time_us for op in ops),
-            None if name == THE_REST else max(ops, key=lambda op: op.time_us).estimate.bound,
+            sum(op.count * op.estimate.flops for op in ops),
+            Traffic.total(Traffic(*(op.count * n for n in op.estimate.traffic)) for op in ops),
+            max(ops, key=lambda op: op.time_us).estimate.bound,
         )
-        for name, ops in named.items()
+        for shared, ops in grouped(operations, lambda op: label_of(name(op))).items()
     ]
     return sorted(merged, key=lambda share: (share.name == THE_REST, -share.time_us))
+
+
+def shares(step: Step, names: Collection[str] | None = None) -> list[Share]:
+    """The step's time by operation. Those not in `names` come together."""
+    return totals(
+        step.operations, lambda op: op.name if names is None or label_of(op.name) in names else THE_REST
+    )
 
 
 def worth_listing(steps: Iterable[Step]) -> list[str]:
@@ -120,7 +138,7 @@ def _what_moves(step: Step) -> str:
         (op.count * op.estimate.traffic.hbm_bytes / step.traffic.hbm_bytes, op) for op in step.operations
     ]
     if step.phase != "decode":
-        return f"the most in {max(moved, key=itemgetter(0))[1].name}"
+        return f"the most in {label_of(max(moved, key=itemgetter(0))[1].name)}"
     cache = sum(share for share, op in moved if op.group == "attention")
     return f"{percent(cache)} of it KV cache" if cache >= 0.05 else "nearly all of it weights"
 

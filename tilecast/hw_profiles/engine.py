@@ -111,6 +111,9 @@ class Engine(Table):
     def __hash__(self) -> int:
         return hash(self.name)
 
+    def __repr__(self) -> str:
+        return f"<Engine: {self.name}>"
+
     def __str__(self) -> str:
         return self.name
 

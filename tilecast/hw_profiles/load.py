@@ -54,7 +54,9 @@ def load_gpu(gpu: GpuLike, overrides: Mapping[str, str | float] | None = None) -
             gpu = _builtin(name)
         elif is_path(gpu):
             path = Path(gpu)
-            gpu = read_profile(path, lambda keys: _from_keys({"name": path.stem} | keys))
+            gpu = read_profile(
+                path, lambda keys: _from_keys({"name": path.stem} | keys | {"file": str(path.resolve())})
+            )
         else:
             raise _unknown_gpu(str(gpu))
     return override(gpu, overrides) if overrides else gpu

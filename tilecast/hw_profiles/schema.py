@@ -3,6 +3,7 @@
 "SM" also stands for an AMD CU, "warp" for a wave, and "HBM" for whatever memory the card has.
 """
 
+import re
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
@@ -11,6 +12,8 @@ from pydantic import BeforeValidator, Field
 from tilecast.hw_profiles.architectures import ARCHITECTURES, Architecture, Capability
 from tilecast.hw_profiles.constants import Accuracy, HostCosts, KernelConstants, Measured, Table
 from tilecast.hw_profiles.units import BANDWIDTH, CAPACITY, FLOP_RATE, FREQUENCY, NUMBER, POWER, Dimension
+
+_BRAND = re.compile("(NVIDIA|AMD|GeForce|Instinct|Radeon) ")
 
 Count = Annotated[int, NUMBER, BeforeValidator(NUMBER.parse), Field(le=2**20)]
 Number = Annotated[float, NUMBER, BeforeValidator(NUMBER.parse), Field(le=1e9)]
@@ -84,6 +87,7 @@ class Gpu(Table):
     accuracy: dict[str, dict[str, Accuracy]] = Field(default_factory=dict)
     borrowed_from: str = ""  # the GPU that lent its efficiencies, if this one has none of its own
     overrides: tuple[str, ...] = ()
+    file: str = ""  # the profile's whole path, unless it is built in
 
     def __hash__(self) -> int:
         return self._fingerprint
@@ -92,6 +96,14 @@ class Gpu(Table):
         copy = super().__copy__()
         copy.__dict__.pop("_fingerprint", None)  # model_copy is about to change some figure
         return copy
+
+    def __getstate__(self) -> dict[str, Any]:
+        return Table.__getstate__(self.__copy__())  # another process hashes strings differently
+
+    def __repr__(self) -> str:
+        return f"<Gpu: {self.label}, {self.sms} SMs, {BANDWIDTH.format(self.hbm_bandwidth)}>"
+
+    __str__ = __repr__
 
     @cached_property
     def _fingerprint(self) -> int:
@@ -102,7 +114,9 @@ class Gpu(Table):
 
     @property
     def label(self) -> str:
-        return f"{self.name} with {', '.join(self.overrides)}" if self.overrides else self.name
+        """As a headline names it: H100 SXM. A file goes by its name, since it may share its card's title."""
+        name = self.name if self.file or not self.title else _BRAND.sub("", self.title)
+        return f"{name} with {', '.join(self.overrides)}" if self.overrides else name
 
     @property
     def arch(self) -> Architecture:

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterable
+from typing import TypedDict, Unpack
 
-from tilecast.errors import require_choice, require_sizes
+from tilecast.errors import require_choice
 from tilecast.hw_profiles import EngineLike, GpuLike, load_engine, load_gpu
-from tilecast.model.dtypes import parse_dtype
 from tilecast.model.estimate import Estimate
+from tilecast.model.inputs import DEFAULTS
+from tilecast.model.inputs.keywords import declared
 from tilecast.model.launch import ceil_div
 from tilecast.model.predict import predict
 from tilecast.model.schedules.choice import KernelChoice
@@ -15,6 +17,23 @@ from tilecast.model.timing.occupancy import Occupancy, occupancy_of
 from tilecast.model.workloads import Attention, Collective, Experts, Gemm
 
 
+class Kernel(TypedDict, total=False):
+    impl: str | None
+    page_size: int | None
+    splits: int | None
+    split_policy: str | None
+
+
+class Tiles(Kernel, total=False):
+    block_m: int | None
+    block_n: int | None
+    stages: int | None
+    warps: int | None
+    regs: int | None
+    tile_order: str | None
+
+
+@declared()
 def attention(
     *,
     gpu: GpuLike,
@@ -27,27 +46,17 @@ def attention(
     kv_len: int | None = None,
     q_lens: Iterable[int] | None = None,
     kv_lens: Iterable[int] | None = None,
-    causal: bool = False,
-    window: int = 0,
+    causal: bool = DEFAULTS["causal"],
+    window: int = DEFAULTS["window"],
     phase: str | None = None,
-    dtype: str = "bf16",
+    dtype: str = DEFAULTS["dtype"],
     kv_dtype: str | None = None,
-    impl: str | None = None,
     engine: EngineLike | None = None,
-    cache: str = "cold",
-    page_size: int | None = None,
-    splits: int | None = None,
-    split_policy: str | None = None,
-    block_m: int | None = None,
-    block_n: int | None = None,
-    stages: int | None = None,
-    warps: int | None = None,
-    regs: int | None = None,
-    tile_order: str | None = None,
+    cache: str = DEFAULTS["cache"],
+    **options: Unpack[Tiles],
 ) -> Estimate:
     """One attention call. `q_lens` and `kv_lens` give each sequence its own new tokens and keys."""
     sequences = read_sequences(batch, q_len, kv_len, q_lens, kv_lens, packed=phase in ("prefill", "backward"))
-    dtype = parse_dtype(dtype)
     workload = Attention(
         sequences,
         q_heads,
@@ -58,50 +67,33 @@ def attention(
         causal,
         window,
         dtype,
-        parse_dtype(kv_dtype, "kv_dtype") if kv_dtype else dtype,
+        kv_dtype or dtype,
     )
-    choice = KernelChoice(
-        impl,
-        load_engine(engine),
-        page_size,
-        splits,
-        split_policy,
-        block_m,
-        block_n,
-        stages,
-        warps,
-        regs,
-        tile_order,
-    )
-    return predict(workload, load_gpu(gpu), choice, is_warm(cache))
+    choice = KernelChoice(engine=load_engine(engine), **options)
+    return predict(workload, load_gpu(gpu), choice, cache == "warm")
 
 
+@declared()
 def mla(
     *,
     gpu: GpuLike,
     q_heads: int,
-    latent_dim: int = 512,
-    rope_dim: int = 64,
+    latent_dim: int = DEFAULTS["latent_dim"],
+    rope_dim: int = DEFAULTS["rope_dim"],
     batch: int | None = None,
     q_len: int | None = None,
     kv_len: int | None = None,
     q_lens: Iterable[int] | None = None,
     kv_lens: Iterable[int] | None = None,
     phase: str = "decode",
-    dtype: str = "bf16",
+    dtype: str = DEFAULTS["dtype"],
     kv_dtype: str | None = None,
-    impl: str | None = None,
     engine: EngineLike | None = None,
-    cache: str = "cold",
-    page_size: int | None = None,
-    splits: int | None = None,
-    split_policy: str | None = None,
+    cache: str = DEFAULTS["cache"],
+    **options: Unpack[Kernel],
 ) -> Estimate:
     """Absorbed latent attention: all heads read one cached row of `latent_dim` + `rope_dim` values."""
-    require_sizes(latent_dim=latent_dim)
-    require_sizes(0, rope_dim=rope_dim)
     require_choice("phase", phase, ("decode", "prefill"))
-    dtype = parse_dtype(dtype)
     workload = Attention(
         read_sequences(batch, q_len, kv_len, q_lens, kv_lens, packed=phase == "prefill" and kv_len is None),
         q_heads,
@@ -111,31 +103,31 @@ def mla(
         phase,
         causal=True,
         dtype=dtype,
-        kv_dtype=parse_dtype(kv_dtype, "kv_dtype") if kv_dtype else dtype,
+        kv_dtype=kv_dtype or dtype,
         latent=True,
     )
-    choice = KernelChoice(impl, load_engine(engine), page_size, splits, split_policy)
-    return predict(workload, load_gpu(gpu), choice, is_warm(cache))
+    choice = KernelChoice(engine=load_engine(engine), **options)
+    return predict(workload, load_gpu(gpu), choice, cache == "warm")
 
 
+@declared()
 def gemm(
     *,
     gpu: GpuLike,
     m: int,
     n: int,
     k: int,
-    dtype: str = "bf16",
+    dtype: str = DEFAULTS["dtype"],
     weight_dtype: str | None = None,
     impl: str | None = None,
-    cache: str = "cold",
+    cache: str = DEFAULTS["cache"],
 ) -> Estimate:
-    """One matrix product of an m x k activation and an n x k weight."""
-    require_sizes(m=m, n=n, k=k)
-    dtype = parse_dtype(dtype)
-    workload = Gemm(m, n, k, dtype, parse_dtype(weight_dtype, "weight_dtype") if weight_dtype else dtype)
-    return predict(workload, load_gpu(gpu), KernelChoice(impl), is_warm(cache))
+    """One GEMM of an m x k activation and an n x k weight."""
+    workload = Gemm(m, n, k, dtype, weight_dtype or dtype)
+    return predict(workload, load_gpu(gpu), KernelChoice(impl), cache == "warm")
 
 
+@declared()
 def experts(
     *,
     gpu: GpuLike,
@@ -144,36 +136,28 @@ def experts(
     inter: int,
     experts: int,
     topk: int,
-    tp: int = 1,
-    ep: int = 1,
-    routing: str = "uniform",
-    dtype: str = "bf16",
+    tp: int = DEFAULTS["tp"],
+    ep: int = DEFAULTS["ep"],
+    routing: str = DEFAULTS["routing"],
+    dtype: str = DEFAULTS["dtype"],
     weight_dtype: str | None = None,
     impl: str | None = None,
-    cache: str = "cold",
+    cache: str = DEFAULTS["cache"],
 ) -> Estimate:
     """One GPU's share of a gated expert layer: `inter` / `tp` of the width of `experts` / `ep` experts."""
-    require_sizes(inter=inter, tp=tp)
-    dtype = parse_dtype(dtype)
-    weight_dtype = parse_dtype(weight_dtype, "weight_dtype") if weight_dtype else dtype
+    weight_dtype = weight_dtype or dtype
     workload = Experts(tokens, hidden, ceil_div(inter, tp), experts, topk, routing, dtype, weight_dtype, ep)
-    return predict(workload, load_gpu(gpu), KernelChoice(impl), is_warm(cache))
+    return predict(workload, load_gpu(gpu), KernelChoice(impl), cache == "warm")
 
 
+@declared()
 def collective(*, gpu: GpuLike, op: str, gpus: int, bytes: int, impl: str | None = None) -> Estimate:
     """One exchange among `gpus` GPUs of a node. `bytes` is the whole buffer, as nccl-tests counts it."""
-    require_sizes(bytes=bytes)
-    workload = Collective(re.sub(r"[-_\s]", "", op.lower()), gpus, bytes)
+    workload = Collective(re.sub(r"[-_\s]", "", op), gpus, bytes)
     return predict(workload, load_gpu(gpu), KernelChoice(impl))
 
 
+@declared()
 def occupancy(*, gpu: GpuLike, threads: int, regs: int = 0, smem_bytes: int = 0) -> Occupancy:
-    """Resident blocks on one SM, and what limits them. `regs` is a thread's; 0 sets no limit."""
-    require_sizes(threads=threads)
-    require_sizes(0, regs=regs, smem_bytes=smem_bytes)
+    """Resident blocks per SM, and what limits them. With no `regs`, registers set no limit."""
     return occupancy_of(load_gpu(gpu), threads, regs, smem_bytes)
-
-
-def is_warm(cache: str) -> bool:
-    require_choice("cache", cache, ("cold", "warm"))
-    return cache == "warm"

@@ -7,12 +7,12 @@ from typing import TypeVar
 
 from matplotlib.figure import Figure
 
-from tilecast.explain.verdicts import THE_REST, worth_listing
+from tilecast.explain.verdicts import THE_REST, shares, totals, worth_listing
 from tilecast.model.estimate import Estimate
 from tilecast.model.llm import Memory, Step
 from tilecast.plots import style
 from tilecast.plots.bar_chart import Bar, bar_chart
-from tilecast.plots.results import GROUPS, LEVELS, level_bytes, totals
+from tilecast.plots.results import GROUPS, LEVELS, level_bytes
 from tilecast.readable import SIZE_UNITS, TIME_UNITS, duration, percent, size
 
 UNLIKE = 5  # steps whose times differ by a greater ratio are drawn as shares
@@ -35,10 +35,7 @@ def time_by_operation(
     """A bar for each operation, the longest first. Several steps, by name, get a panel each."""
     named = _by_name(steps)
     rows = worth_listing(named.values())
-    parts = {
-        name: totals(step.operations, lambda op: op.name if op.name in rows else THE_REST)
-        for name, step in named.items()
-    }
+    parts = {name: shares(step, rows) for name, step in named.items()}
     unit, scale = style.unit_for((part.time_us for own in parts.values() for part in own), TIME_UNITS)
     wholes = [step.time_us for step in named.values()]
     in_shares = any(whole > UNLIKE * min(wholes) for whole in wholes)
@@ -117,7 +114,7 @@ def memory_budget(
         parts = {part: n / 2**30 for part, n in zip(MEMORY_SHADES, held, strict=True)}
         text = f"{size(abs(memory.free_bytes))} {'free' if memory.fits else 'too much'}"
         bars.append(
-            Bar(name or memory.deployment.gpu.name, parts, text, (memory.capacity_bytes / 2**30,) * 2)
+            Bar(name or memory.deployment.gpu.label, parts, text, (memory.capacity_bytes / 2**30,) * 2)
         )
     capacity = {"capacity": style.key("|", style.INK, markersize=9)}
     return bar_chart({"": bars}, MEMORY_SHADES, "memory (GiB)", title, subtitle, width, capacity)

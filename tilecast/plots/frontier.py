@@ -7,6 +7,7 @@ from typing import Literal
 from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 
+from tilecast.explain.results import RESULTS
 from tilecast.plots import style
 from tilecast.plots.labels import Labeller
 from tilecast.plots.results import question
@@ -14,7 +15,6 @@ from tilecast.plots.style import INK, MUTED
 from tilecast.serving import Choice, Comparison, Generation
 
 Latency = Literal["tpot_ms", "ttft_ms"]
-LATENCIES: dict[Latency, str] = {"tpot_ms": "time for each token", "ttft_ms": "time to first token"}
 MAX_NAMED = 4  # with more GPUs, only the first one's set-up is named
 
 
@@ -56,7 +56,7 @@ def latency_throughput(
         axes.axvspan(target, axes.get_xlim()[1], color=MUTED, alpha=0.08, linewidth=0)
         axes.plot([target] * 2, axes.get_ylim(), "--", color=MUTED, linewidth=1)
         legend[f"target, {style.number(target)} ms"] = style.key("--", linewidth=1)
-    style.name_axes([axes], f"{LATENCIES[latency]} (ms)", "output tokens/s for each GPU")
+    style.name_axes([axes], f"{RESULTS[latency].title} (ms)", "output tokens/s per GPU")
     style.finish(figure, legend)
     labeller = Labeller(axes)
     for index, choice in enumerate(comparison.choices[: 1 if len(comparison.choices) > MAX_NAMED else None]):

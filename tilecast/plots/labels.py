@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.text import Annotation
 from numpy.typing import ArrayLike, NDArray
 
-from tilecast.plots.style import MUTED, POINTS_AN_INCH, SMALL_SIZE, darker, extent, in_points, shown
+from tilecast.plots.style import MUTED, POINTS_PER_INCH, SMALL_SIZE, darker, extent, in_points, shown
 
 Spot = tuple[float, float]  # in the panel's own units
 Points = NDArray[np.float64]  # rows of x and y, in points from the panel's lower left corner
@@ -31,7 +31,7 @@ class Labeller:
 
     def __init__(self, axes: Axes) -> None:
         self._axes = axes
-        self._scale = POINTS_AN_INCH / axes.figure.dpi
+        self._scale = POINTS_PER_INCH / axes.figure.dpi
         width, height = map(math.ceil, in_points(axes))
         self._cost = np.pad(np.zeros((width, height)), 1, constant_values=FORBIDDEN)
         for line in axes.lines:

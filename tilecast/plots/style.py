@@ -23,13 +23,14 @@ from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLoca
 from matplotlib.transforms import ScaledTranslation
 
 from tilecast.errors import InputError
+from tilecast.readable import printable
 
 INK, MUTED, GREY, FAINT = "#1c2430", "#5b6573", "#aab1bb", "#e7eaee"
 # Okabe and Ito's colours, which stay apart under colour blindness, with Tol's wine in place of their yellow.
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#882255", "#555555")
 MARKERS = "os^DvPX"  # one fewer than the colours, so that the pairs take long to repeat
 
-POINTS_AN_INCH = 72
+POINTS_PER_INCH = 72
 MARGIN = 0.12  # inches
 TITLE_SIZE, TEXT_SIZE, SMALL_SIZE = 13.0, 9.5, 8.5
 MAX_PANELS, MAX_COLUMNS, MAX_TICKS = 18, 3, 7
@@ -92,7 +93,7 @@ def darker(shade: str) -> str:
 
 def shown(text: str, limit: int = 44) -> str:
     """A name on one line. A long one loses its middle, since names differ at their ends."""
-    text = "".join(char if char.isprintable() else " " for char in text)
+    text = printable(text)
     return text if len(text) <= limit else f"{text[: limit // 2]}…{text[1 - limit // 2 :]}"
 
 
@@ -104,7 +105,7 @@ def extent(text: str, size: float = SMALL_SIZE, weight: str = "normal") -> float
 
 def in_points(axes: Axes) -> tuple[float, float]:
     """A panel's width and height."""
-    scale = POINTS_AN_INCH / axes.figure.dpi
+    scale = POINTS_PER_INCH / axes.figure.dpi
     return scale * axes.bbox.width, scale * axes.bbox.height
 
 
@@ -224,7 +225,7 @@ def _head(figure: Figure, title: str, subtitle: str) -> None:
 
 
 def _wrapped(text: str, inches: float, size: float, weight: str, most_lines: int = 4) -> str:
-    text, room = shown(text, 600), inches * POINTS_AN_INCH
+    text, room = shown(text, 600), inches * POINTS_PER_INCH
     if (needed := extent(text, size, weight)) <= 0.97 * room:
         return text
     letters = int(0.93 * len(text) * room / needed)
@@ -237,6 +238,6 @@ def _legend_columns(names: Sequence[str], inches: float) -> int:
     for columns in sorted({math.ceil(len(names) / rows) for rows in range(1, len(names) + 1)}, reverse=True):
         short, longer = divmod(len(names), columns)  # matplotlib fills the first columns first
         starts = [column * short + min(column, longer) for column in range(columns + 1)]
-        if sum(max(widths[a:b]) for a, b in pairwise(starts)) <= inches * POINTS_AN_INCH:
+        if sum(max(widths[a:b]) for a, b in pairwise(starts)) <= inches * POINTS_PER_INCH:
             return columns
     return 1

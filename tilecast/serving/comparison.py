@@ -1,7 +1,7 @@
 """Rank each GPU's best set-up, and say why and how sure the ranking is."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tilecast.hw_profiles import Gpu
 from tilecast.model.llm.description import Model
@@ -19,7 +19,7 @@ class Choice:
     best: Generation
     meets_targets: bool
     limit: str  # what stops a larger batch, or what it misses
-    candidates: tuple[Generation, ...]  # every set-up tried that fits
+    candidates: tuple[Generation, ...] = field(repr=False)  # every set-up tried that fits
     break_even_price: float | None = None  # of this GPU, at which the winner changes
 
     @property
@@ -27,14 +27,16 @@ class Choice:
         return self.best.deployment.gpu
 
     @property
+    def set_up(self) -> str:
+        return f"{self.best.deployment.layout} at batch {self.best.batch:,}"
+
+    @property
     def reason(self) -> str:
-        best = self.best
-        set_up = f"{best.deployment.layout} at batch {best.batch}"
         if not self.meets_targets:
-            return f"The nearest, {set_up}, misses {self.limit}."
+            return f"The nearest, {self.set_up}, misses {self.limit}."
         return (
-            f"{set_up}, held there by {self.limit}. Prefill takes {best.prefill_share:.0%} of the time, "
-            f"and decode is bound by {RESOURCES[best.decode.bound]}."
+            f"{self.set_up}, limited by {self.limit}. Prefill takes {self.best.prefill_share:.0%} of the "
+            f"time, and decode is bound by {RESOURCES[self.best.decode.bound]}."
         )
 
 
@@ -48,9 +50,12 @@ class Comparison(Result):
     max_tpot_ms: float | None
     users: int | None
 
+    def __repr__(self) -> str:
+        return f"<Comparison for {self.model.name}: {self.verdict}>"
+
     @property
     def by_cost(self) -> bool:
-        """Whether the ranking is by cost, as it is once every GPU has a price, or by throughput a GPU."""
+        """Whether the ranking is by cost, as it is once every GPU has a price, or by throughput per GPU."""
         return _all_priced(self.choices)
 
     @property
@@ -70,28 +75,24 @@ class Comparison(Result):
         first, *others = self.choices
         best, name = first.best, first.gpu.label
         if not first.meets_targets:
-            return (
-                f"No set-up {'meets the targets' if best.fits else 'fits'}. The nearest is {name}, "
-                f"{best.deployment.layout} at batch {best.batch}, which misses {first.limit}."
-            )
-        figure = f"{digits(best.tokens_per_s_per_gpu)} tokens/s a GPU"
+            lacking = "meets the targets" if best.fits else "fits"
+            return f"No set-up {lacking}. The nearest is {name}, {first.set_up}, which misses {first.limit}."
+        figure = f"{digits(best.tokens_per_s_per_gpu)} tokens/s per GPU"
         if self.by_cost:
-            figure = f"{dollars(best.cost_per_mtok or 0)} a million output tokens"
-        lead = f"{figure}, with {best.deployment.layout} at batch {best.batch}."
+            figure = f"{dollars(best.cost_per_mtok or 0)} per million output tokens"
+        lead = f"{figure}, with {first.set_up}."
         if not others:
             return f"{name} is best at {lead}"
         if not others[0].meets_targets:
             return f"Only {name} meets the targets: {lead}"
         ratio = _merit(best, self.by_cost) / _merit(others[0].best, self.by_cost)
-        margin = (
-            f"{ratio:.2f} times the tokens a {'dollar' if self.by_cost else 'GPU'} of {others[0].gpu.label}"
-        )
+        margin = f"{ratio:.2f}x {others[0].gpu.label}'s throughput per {'dollar' if self.by_cost else 'GPU'}"
         doubt = ", but their error ranges overlap, so it is too close to call" if self.too_close else ""
         return f"{name} {'leads' if self.too_close else 'wins'}: {lead} That is {margin}{doubt}."
 
 
 def choose(runs: Sequence[Generation], targets: Targets, batch_is_fixed: bool) -> Choice:
-    """The most throughput a GPU inside the targets. With `users`, idle places count against it."""
+    """The most throughput per GPU inside the targets. With `users`, idle places count against it."""
     candidates = tuple(run for run in runs if run.fits)
     if not (passing := [run for run in runs if targets.met_by(run)]):
         nearest = min(runs, key=targets.excess)
@@ -151,9 +152,9 @@ def _limit(best: Generation, runs: Sequence[Generation], targets: Targets) -> st
 
 def _missed(run: Generation, targets: Targets, with_figure: bool = True) -> str:
     ttft_is_worse = targets._replace(max_tpot_ms=None).excess(run) == targets.excess(run)
-    name, time_ms = ("time to first token", run.ttft_ms) if ttft_is_worse else ("time a token", run.tpot_ms)
-    return f"the target for {name}" + (f", with {duration(1000 * time_ms)}" if with_figure else "")
+    name, time_ms = ("TTFT", run.ttft_ms) if ttft_is_worse else ("TPOT", run.tpot_ms)
+    return f"the {name} target" + (f", with {duration(1000 * time_ms)}" if with_figure else "")
 
 
 def _short(run: Generation) -> str:
-    return f"the memory that it needs, by {size(-run.memory.free_bytes)} a GPU"
+    return f"the memory that it needs, by {size(-run.memory.free_bytes)} per GPU"

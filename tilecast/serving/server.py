@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 from tilecast.errors import MAX_TOKENS, require_tokens
@@ -164,18 +164,14 @@ class Server:
         requests = self.requests
         first, last = requests.input_len + 1, requests.input_len + max(1, requests.output_len - 1)
         middle = round((first + last) / 2)
-
-        @cache
-        def step(draft_len: int, context: int = middle) -> Step:
-            part = Part("decode", batch, 1 + draft_len, context + draft_len)
-            return self._step(part, in_a_row=STEADY_STEPS if requests.mode == "serving" else last - first + 1)
-
-        speculation = self._speculation(step)
+        in_a_row = STEADY_STEPS if requests.mode == "serving" else last - first + 1
+        step = partial(_decode_step, self.deployment, batch, in_a_row)
+        speculation = self._speculation(partial(step, middle))
         draft_len = speculation.draft_len if speculation else 0
-        step_us = _mean(lambda context: step(draft_len, context).time_us, first, last)
+        step_us = _mean(lambda context: step(context, draft_len).time_us, first, last)
         step_us += requests.step_overhead_us + (1000 * speculation.draft_ms if speculation else 0)
         steps = (requests.output_len - 1) / (speculation.tokens_per_step if speculation else 1)
-        return Decoding(steps, step_us, step(draft_len), speculation)
+        return Decoding(steps, step_us, step(middle, draft_len), speculation)
 
     def _last_step_us(self, decoding: Decoding) -> float:
         """The decode step over the longest cache."""
@@ -199,6 +195,12 @@ class Server:
 
     def _draft_us(self, *parts: Part) -> float:
         return time_step(self._drafter, *parts).time_us if self._drafter else 0.0
+
+
+@lru_cache(maxsize=64)
+def _decode_step(deployment: Deployment, batch: int, in_a_row: int, context: int, draft_len: int) -> Step:
+    """Not a closure, since a speculative result holds it and must pickle."""
+    return time_step(deployment, Part("decode", batch, 1 + draft_len, context + draft_len), in_a_row=in_a_row)
 
 
 def _mean(time_us: Callable[[int], float], first: int, last: int) -> float:

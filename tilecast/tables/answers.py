@@ -1,24 +1,23 @@
-"""From a question to its record, and the ranking of records."""
+"""From a question or a result to its record: the flat row of a CSV, with JSON's nested detail on request."""
 
-import heapq
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import groupby
-from operator import itemgetter
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from tilecast.errors import InputError, unknown
-from tilecast.hw_profiles import Gpu
+from tilecast import serving
+from tilecast.errors import InputError
+from tilecast.explain import results
+from tilecast.explain.results import Record
+from tilecast.hw_profiles import Gpu, load_gpu
 from tilecast.hw_profiles.figures import figures
+from tilecast.model.result import Result
 from tilecast.model.timing.occupancy import CannotLaunchError
-from tilecast.serving import Comparison
-from tilecast.tables import records
-from tilecast.tables.kinds import REQUESTS, Kind
-from tilecast.tables.records import Record
-from tilecast.tables.sweep import Point
+from tilecast.readable import digits
+from tilecast.serving.calls import COMPARED_GPUS
+from tilecast.tables import settled
+from tilecast.tables.kinds import BY_CALL, BY_RESULT, Kind
+from tilecast.tables.sweeps import DEFAULT_GPU, Point, sweep_of
 
 MAX_WARNINGS = 5
-
-Item = TypeVar("Item")
 
 
 class Answer(NamedTuple):
@@ -30,55 +29,90 @@ class Answer(NamedTuple):
     warnings: Sequence[str] = ()
 
 
-class Warnings(list[str]):
+def keep_few(kept: dict[str, None], warnings: Sequence[str]) -> None:
     """The first few warnings of a run, once each."""
-
-    def noted(self, one: Answer) -> Answer:
-        self.extend(text for text in one.warnings if text not in self and len(self) < MAX_WARNINGS)
-        return one
+    kept.update((text, None) for text in warnings if len(kept) < MAX_WARNINGS)
 
 
 def answer(kind: Kind, point: Point, detailed: bool = False, keep_going: bool = False) -> Answer:
     """The record has the GPU, every input as it was settled, and the results; `detailed` adds nested ones."""
-    record = _question(kind, point) | ({"error": None} if keep_going else {})
+    found: Record = {"error": None} if keep_going else {}
     try:
-        result = kind.ask(point)()
-    except CannotLaunchError as refusal:
-        if "reason" not in record:
-            raise
-        block = records.read(records.CANNOT_LAUNCH, refusal.occupancy)
-        return Answer(point, record | {key: value for key, value in block.items() if key in record})
+        result = kind.ask(point)
     except InputError as error:
-        if not keep_going:
+        if isinstance(error, CannotLaunchError) and "reason" in kind.results:
+            block = results.read(results.CANNOT_LAUNCH, error.occupancy)
+            found |= {key: value for key, value in block.items() if key in kind.results}
+        elif keep_going:
+            found["error"] = error.spelled(str)
+        else:
             raise
-        return Answer(point, record | {"error": error.spelled(str)})
-    record |= _results(kind, result, detailed)
-    return Answer(point, record, getattr(result, "notes", ()), getattr(result, "warnings", ()))
+        return Answer(point, _record(kind, point, found))
+    record = _record(kind, point, found | _results(kind, result, detailed))
+    return Answer(point, record, result.notes, result.warnings)
 
 
-def choice_records(comparison: Comparison, arguments: Mapping[str, Any], detailed: bool) -> Iterator[Record]:
-    """A record for each GPU, best first: that of `generate` for its best set-up, and its place."""
+def sweep(call: Callable[..., Result], model: Any = None, **inputs: Any) -> list[Record]:
+    """The flat rows of `call` over every combination of its inputs, ready for `pandas.DataFrame`.
+
+    Each input is a value, a list, a range, an array, or a text of the command line such as "1k..128k:x2".
+    The first changes slowest. A GPU's figure is an input too, as in sms=[64, 132] or set="clock=1x,2x".
+    """
+    if call is not serving.compare and call not in BY_CALL:
+        raise InputError("sweep takes one of tilecast's predictions, such as tilecast.decode")
+    gpus = COMPARED_GPUS if call is serving.compare else DEFAULT_GPU
+    points = sweep_of({"model": model, **inputs} | ({"gpu": gpus} if inputs.get("gpu") is None else {}))
+    if call is serving.compare:
+        return [row for given in points.across_gpus() for row in records_of(call(gpu=points.gpus, **given))]
+    return [answer(BY_CALL[call], point).record for point in points]
+
+
+def records_of(result: Result, detailed: bool = False) -> list[Record]:
+    """Its one record. A comparison has one for each GPU: that of its best set-up, with its place."""
+    if isinstance(result, serving.Comparison):
+        return list(_choices(result, detailed))
+    if not result.question:
+        return [results.read(BY_RESULT[type(result)].results, result)]
+    call, arguments = result.question
+    point = Point(load_gpu(arguments["gpu"]), {name: arguments[name] for name in arguments if name != "gpu"})
+    return [_record(BY_CALL[call], point, _results(BY_CALL[call], result, detailed))]
+
+
+def brief(result: Result) -> str:
+    """What was asked, and the few results that matter most."""
+    kind = BY_RESULT[type(result)]
+    keys = [key for key in kind.leading.split() if key in kind.results][:3]
+    found = ", ".join(f"{key}={_short(kind.results[key](result))}" for key in keys)
+    asked = result.question[1] if result.question else {}
+    return f"{found} for {', '.join(f'{name}={_short(asked[name])}' for name in asked)}" if asked else found
+
+
+def _short(value: Any) -> str:
+    if isinstance(value, float):
+        return digits(value).replace(",", "")
+    return str(value.label if isinstance(value, Gpu) else settled.as_cell(value))[:80]
+
+
+def _choices(comparison: serving.Comparison, detailed: bool) -> Iterator[Record]:
     targets = {"max_ttft_ms": comparison.max_ttft_ms, "max_tpot_ms": comparison.max_tpot_ms}
     for rank, choice in enumerate(comparison.choices, 1):
-        question = _question(REQUESTS, Point(choice.gpu, dict(arguments))) | targets
         place = {"rank": rank, "too_close": comparison.too_close and rank <= 2}
-        yield (
-            question
-            | place
-            | records.read(records.CHOICE, choice)
-            | _results(REQUESTS, choice.best, detailed)
-        )
+        yield records_of(choice.best, detailed)[0] | targets | place | results.read(results.CHOICE, choice)
 
 
-def _question(kind: Kind, point: Point) -> Record:
+def _record(kind: Kind, point: Point, found: Record) -> Record:
     # Of a list of prices, the result settles which is this GPU's.
-    given = {name: as_cell(value) for name, value in point.arguments.items() if name != "price"}
-    return gpu_record(point.gpu) | kind.blank | given
+    given = {name: settled.as_cell(value) for name, value in point.arguments.items() if name != "price"}
+    record = gpu_record(point.gpu) | kind.blank | given | {kind.columns[name]: given[name] for name in given}
+    record |= found
+    return record | {settled.COLUMN: settled.settled_cell(kind, point, record)}
 
 
 def _results(kind: Kind, result: Any, detailed: bool) -> Record:
     return (
-        kind.settled(result) | records.read(kind.results, result) | (kind.detail(result) if detailed else {})
+        kind.settled(result)
+        | results.read(kind.results, result)
+        | (results.detail(result) if detailed else {})
     )
 
 
@@ -89,51 +123,3 @@ def gpu_record(gpu: Gpu) -> Record:
     changed = [override.partition("=")[0] for override in gpu.overrides]
     values = {figure.name: figure.value for figure in figures(gpu) if figure.name in changed}
     return {"gpu": gpu.name, "set": " ".join(gpu.overrides)} | {name: values[name] for name in changed}
-
-
-def as_cell(value: Any) -> Any:
-    """An input as a cell would spell it."""
-    if isinstance(value, tuple):
-        return ",".join(f"{len(list(copies))}x{length}" for length, copies in groupby(value))
-    if isinstance(value, dict):
-        return ",".join(f"{gpu}={dollars:g}".lstrip("=") for gpu, dollars in value.items())
-    return value
-
-
-def flat_keys(record: Record) -> list[str]:
-    return [key for key, value in record.items() if not isinstance(value, dict | list)]
-
-
-def ranked(
-    items: Iterable[Item], sort: str, top: int | None, record_of: Callable[[Item], Record]
-) -> list[Item]:
-    """Ordered by the keys in `sort`, where -KEY is largest first. Those with no value come last."""
-    order = [(key.strip().lstrip("-+"), key.strip().startswith("-")) for key in sort.split(",")]
-
-    def place(item: Item) -> list[tuple[bool, bool, Any]]:
-        record = record_of(item)
-        values = [(record[_key(name, record)], falling) for name, falling in order]
-        return [
-            (value is None, isinstance(value, str), _Falling(value) if falling else value)
-            for value, falling in values
-        ]
-
-    placed = ((place(item), item) for item in items)  # as they come, so that a bad key fails at once
-    first = itemgetter(0)
-    return [item for _, item in (heapq.nsmallest(top, placed, first) if top else sorted(placed, key=first))]
-
-
-class _Falling(NamedTuple):
-    value: Any
-
-    def __lt__(self, other: Sequence[Any]) -> bool:
-        return bool(other[0] < self.value)
-
-
-def _key(name: str, record: Record) -> str:
-    """The record's key for a name as typed, in which the unit may be left out."""
-    name = name.lower().replace("-", "_")
-    for key in (name, f"{name}_us", f"{name}_ms", f"{name}_s"):
-        if key in record and not isinstance(record[key], dict | list):
-            return key
-    raise unknown("`sort` key", name, flat_keys(record))

@@ -8,21 +8,20 @@ from typing import Any, Literal, NamedTuple
 
 from tilecast.errors import InputError
 from tilecast.hw_profiles import load_gpu
+from tilecast.model.inputs import INPUTS, forms
+from tilecast.model.inputs.values import parse_number
 from tilecast.model.llm import load_model
-from tilecast.tables.dialect import column_name, plain_number
-from tilecast.tables.inputs import AUTO, INPUTS
+from tilecast.readable import MICROSECONDS, in_microseconds
+from tilecast.tables.dialect import NUMBER, Marks, column_name, plain_number
 from tilecast.tables.kinds import KINDS, Kind
-from tilecast.tables.sweep import parse_overrides
-from tilecast.tables.values import parse_number
+from tilecast.tables.sweeps import parse_overrides
 
 MAX_COLUMNS = 1000
 TIMES = ("time_us", "latency_s", "tpot_ms", "ttft_ms")  # the first that a row has gives its error_pct
 
-_NO_VALUE = {"", "-", "\N{EN DASH}", "\N{EM DASH}", "na", "n/a", "none", "null", AUTO}
+_NO_VALUE = {"", "-", "\N{EN DASH}", "\N{EM DASH}", "na", "n/a", "none", "null", forms.AUTO}
 _NO_MEASUREMENT = _NO_VALUE | {"nan", "#n/a"}
-_WORDS = {"bound", "evidence", "limiter", "reason", "fits", "weakest", "layout", "verify_bound"}
-_SECONDS = {"ns": 1e-9, "us": 1e-6, "\N{GREEK SMALL LETTER MU}s": 1e-6, "ms": 1e-3, "s": 1.0}
-_WITH_UNIT = re.compile(rf"(.*\d)\s*({'|'.join(_SECONDS)})")
+_WITH_UNIT = re.compile(rf"(.*\d)\s*({'|'.join(MICROSECONDS)})")
 
 
 class Column(NamedTuple):
@@ -36,17 +35,21 @@ class Column(NamedTuple):
         return f"measured_{self.name}" if self.role == "measured" else self.name
 
     @property
+    def argument(self) -> str:
+        return self.name.removeprefix("given_") if self.role == "input" else self.name
+
+    @property
     def holds_numbers(self) -> bool:
         if self.role == "input":
-            return INPUTS[self.name].is_number
-        return self.role == "measured" and self.name not in _WORDS
+            return INPUTS[self.argument].form is not forms.LENGTHS
+        return self.role == "measured"
 
 
 def kind_of(titles: Sequence[str]) -> Kind:
     names = set(map(column_name, titles))
-    kind = next((kind for kind in KINDS if kind.marker in names), None)
+    kind = next((kind for kind in KINDS if {kind.marker, f"measured_{kind.marker}"} & names), None)
     if kind is None:
-        markers = ", ".join(kind.marker for kind in KINDS)
+        markers = ", ".join(kind.marker for kind in KINDS if kind.marker in INPUTS)
         raise InputError(f"no column says what to predict; the header needs one of {markers}")
     if missing := ", ".join(name for name in kind.required if name not in names):
         raise InputError(f"the column {kind.marker} makes this a table of {kind.name}; add {missing}")
@@ -59,10 +62,13 @@ def columns_of(titles: Sequence[str], kind: Kind) -> list[Column]:
     titles = [title.strip() for title in titles]
     while not titles[-1]:
         titles.pop()
-    names = set(map(column_name, titles))
+    names, aliases = set(map(column_name, titles)), _aliases(kind)
     columns: dict[str, Column] = {}
     for position, title in enumerate(titles, 1):
-        column = _column(title or f"column_{position}", kind, names)
+        name = column_name(title := title or f"column_{position}")
+        if name in aliases and not names & {aliases[name], f"measured_{aliases[name]}"}:
+            names.add(name := aliases[name])
+        column = _column(title, name, kind, names)
         if column.name in columns and column.role != "other":
             raise InputError(f"two columns are named {column.name}; remove one")
         name = f"{column.name}_{position}" if column.name in columns else column.name
@@ -71,7 +77,7 @@ def columns_of(titles: Sequence[str], kind: Kind) -> list[Column]:
 
 
 @lru_cache(maxsize=4096)
-def value_of(column: Column, cell: str, decimal_mark: str | None) -> Any:
+def value_of(column: Column, cell: str, marks: Marks) -> Any:
     """None where the cell is empty, or says that it is."""
     text = cell.strip()
     if text.lower() in (_NO_MEASUREMENT if column.role == "measured" else _NO_VALUE):
@@ -81,22 +87,28 @@ def value_of(column: Column, cell: str, decimal_mark: str | None) -> Any:
     if column.name == "model":
         load_model(text)  # so that its error names the column
         return text
-    text = unicodedata.normalize("NFKC", text)
+    plain = unicodedata.normalize("NFKC", text)
     if column.role == "measured":
-        return (
-            _time(column.name, text, decimal_mark) if column.name in TIMES else _reading(text, decimal_mark)
-        )
-    one = INPUTS[column.name]
-    return one.parse(
-        plain_number(text, decimal_mark, one.parse is not parse_number) if one.is_number else text
-    )
+        return _time(column, plain, marks) if column.name in TIMES else _reading(plain, marks)
+    one = INPUTS[column.argument]
+    if one.is_number or (column.holds_numbers and NUMBER.fullmatch(plain := plain.removeprefix("$"))):
+        return one.take(plain_number(plain, marks, whole=one.form in (forms.WHOLE, forms.BYTES)))
+    return one.take(text if one.form is forms.SOURCE else plain)
 
 
-def _column(title: str, kind: Kind, names: Collection[str]) -> Column:
-    name = column_name(title)
+def _aliases(kind: Kind) -> dict[str, str]:
+    """Other tools' names for the kind's inputs, and its times in other units. The true name comes first."""
+    inputs = {
+        alias: column for name, column in kind.columns.items() for alias in INPUTS[name].aliases.split()
+    }
+    times = (key for key in TIMES if key in kind.results)
+    return inputs | {f"{key.partition('_')[0]}_{unit}": key for key in times for unit in MICROSECONDS}
+
+
+def _column(title: str, name: str, kind: Kind, names: Collection[str]) -> Column:
     if name in ("gpu", "set"):
         return Column(title, name, "gpu")
-    if name in kind.columns:
+    if name in kind.columns.values():
         return Column(title, name, "input")
     # In predict's own output, measured_time_us is the measurement and time_us an earlier prediction.
     if name == "error_pct" or (name in kind.results and f"measured_{name}" in names):
@@ -106,21 +118,21 @@ def _column(title: str, kind: Kind, names: Collection[str]) -> Column:
     return Column(title, title, "other")
 
 
-def _time(name: str, text: str, decimal_mark: str | None) -> float:
-    """In the unit that the column's name ends with, whatever unit the cell adds."""
-    scale = 1.0
-    if with_unit := _WITH_UNIT.fullmatch(text):
-        text, scale = with_unit[1], _SECONDS[with_unit[2]] / _SECONDS[name.rpartition("_")[2]]
-    time = scale * parse_number(plain_number(text, decimal_mark, whole=False))
-    if time < 1e-9:
+def _time(column: Column, text: str, marks: Marks) -> float:
+    """In the unit that the result's name ends with, whatever unit the title or the cell has."""
+    unit = column_name(column.title)
+    if with_unit := _WITH_UNIT.fullmatch(text.replace("\N{GREEK SMALL LETTER MU}", "u")):
+        text, unit = with_unit.groups()
+    scale = in_microseconds(unit, 1) / in_microseconds(column.name, 1)
+    if (time := scale * parse_number(plain_number(text, marks, whole=False))) < 1e-9:
         raise InputError(f"a measured time must be positive, not {text}; leave it empty if there is none")
     return time
 
 
-def _reading(text: str, decimal_mark: str | None) -> float | str:
+def _reading(text: str, marks: Marks) -> float | str:
     """A measurement that nothing is worked out from, so it stays text if it is no number."""
     try:
-        number = parse_number(plain_number(text, decimal_mark, whole=False))
+        number = parse_number(plain_number(text, marks, whole=False))
     except InputError:
         return text
     return int(number) if number.is_integer() else number

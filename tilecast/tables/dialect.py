@@ -13,6 +13,7 @@ from tilecast.files import encoding_of
 
 MAX_LINE_CHARS = 100_000
 DELIMITERS = ",;\t|"
+NUMBER = re.compile(r"[-+]?[\d.,][\d.,\s'\u2019]*([eE][-+]?\d+)?")
 
 _GROUP_MARKS = re.compile(r"(?<=\d)[ '\u2019\u00a0\u202f\u2009](?=\d{3}(?!\d))")
 _ONE_MARK_THREE_DIGITS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
@@ -93,23 +94,31 @@ def split_rows(lines: Iterable[str], header: Header) -> Iterator[tuple[int, list
             yield line, cells
 
 
-def decimal_mark(numbers: Iterable[str], delimiter: str) -> str | None:
-    """The mark that the first number which can be read only one way uses; else the delimiter's usual one."""
-    for number in numbers:
+class Marks(NamedTuple):
+    decimal: str
+    known: bool  # or only the usual one with this delimiter
+
+
+def marks_of(numbers: Iterable[str], delimiter: str) -> Marks:
+    """From the first number that can be read only one way. Between commas, the point goes without saying."""
+    for number in filter(NUMBER.fullmatch, map(str.strip, numbers)):
         marks = re.findall(r"[.,]", number)
-        if marks and marks.count(marks[-1]) == 1 and not _ONE_MARK_THREE_DIGITS.fullmatch(number.strip()):
-            return str(marks[-1])
-    return None if delimiter == ";" else "."
+        if marks and marks.count(marks[-1]) == 1 and not _ONE_MARK_THREE_DIGITS.fullmatch(number):
+            return Marks(marks[-1], True)
+    return Marks("," if delimiter == ";" else ".", delimiter == ",")
 
 
-def plain_number(text: str, mark: str | None, whole: bool) -> str:
+def plain_number(text: str, marks: Marks, whole: bool) -> str:
     """A number with a decimal point and no thousands separators: "4,096" is 4096 and "56,42" is 56.42."""
     text = _GROUP_MARKS.sub("", text)
-    unmarked = re.sub("[.,]", "", text)
+    unmarked, group = re.sub("[.,]", "", text), "," if marks.decimal == "." else "."
+    if _ONE_MARK_THREE_DIGITS.fullmatch(text):
+        if not marks.known and (text.endswith(f"{marks.decimal}000") if whole else group in text):
+            raise InputError(
+                f"{text} is ambiguous: it could be {unmarked} or a fraction; write it as one of them"
+            )
+        if whole and text.endswith(f"{marks.decimal}000"):
+            return text[:-4]
     if whole and any(grouped.fullmatch(text) for grouped in _GROUPED.values()):
-        ends_in_zeros = mark and text.count(mark) == 1 and text.endswith(f"{mark}000")
-        return text[:-4] if ends_in_zeros else unmarked
-    if mark is None and "." in text and _ONE_MARK_THREE_DIGITS.fullmatch(text):
-        raise InputError(f"{text} could be {unmarked} or a fraction; write it as one of them")
-    group = "," if mark == "." else "."
+        return unmarked
     return (text.replace(group, "") if _GROUPED[group].match(text) else text).replace(",", ".")

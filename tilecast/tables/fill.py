@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tilecast.errors import InputError
+from tilecast.explain.results import Record
 from tilecast.hw_profiles import Gpu
-from tilecast.tables.answers import Warnings, answer, as_cell, gpu_record
+from tilecast.tables import settled
+from tilecast.tables.answers import answer, gpu_record, keep_few
 from tilecast.tables.cells import TIMES, Column
 from tilecast.tables.read import Row, Table
-from tilecast.tables.records import Record
-from tilecast.tables.sweep import Point, Sweep
+from tilecast.tables.sweeps import Point, Sweep
 
 
 @dataclass
@@ -41,7 +42,7 @@ class Filling:
     keep_going: bool = False
     errors: dict[str, Errors] = field(default_factory=dict)  # by the time that was measured
     refused: int = 0
-    warnings: Warnings = field(default_factory=Warnings)
+    warnings: dict[str, None] = field(default_factory=dict)
     gpus: dict[str, Gpu] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -59,6 +60,7 @@ class Filling:
         keys += ["impl"] if "impl" in kind.defaults else []
         keys += kind.results
         keys += ["error_pct"] if any(f"measured_{time}" in keys for time in TIMES) else []
+        keys += [settled.COLUMN]
         keys += ["error"] if self.keep_going else []
         return list(dict.fromkeys(keys))
 
@@ -85,13 +87,16 @@ class Filling:
 
     def _record(self, row: Row, gpu: Gpu) -> Record:
         self.gpus[gpu.name] = gpu
-        kind = row.kind
-        answered = self.warnings.noted(answer(kind, Point(gpu, dict(row.arguments)), self.detailed)).record
+        kind, point = row.kind, Point(gpu, dict(row.arguments))
+        _, answered, _, warnings = answer(kind, point, self.detailed)
+        keep_few(self.warnings, warnings)
         record: Record = self._blank | self._cells(row)
         record |= {key: value for key, value in gpu_record(gpu).items() if key in record}
-        record |= {key: answered[key] for key in kind.results if key not in row.arguments}
-        if "impl" in record and "impl" not in row.arguments:
-            record["impl"] = answered["impl"]
+        record |= {key: answered[key] for key in kind.results if kind.columns.get(key) != key}
+        echoed = (name for name, *_ in settled.entries_of(row.cells.get(settled.COLUMN, "")))
+        unasked = (name for name in ("impl", *kind.results) if name not in row.arguments)
+        record |= {key: answered[key] for key in (*echoed, *unasked) if key in record and key in answered}
+        record[settled.COLUMN] = settled.settled_cell(kind, point, record)
         if (time := next((key for key in TIMES if key in row.measured), None)) and answered[time] is not None:
             record["error_pct"] = 100 * (answered[time] / row.measured[time] - 1)
             self.errors.setdefault(time, Errors()).add(row.line, record["error_pct"])
@@ -109,9 +114,9 @@ def _cell(row: Row, column: Column) -> Any:
     text = row.cells[column.name]
     if column.role == "other":
         return text
-    value = (row.measured if column.role == "measured" else row.arguments).get(column.name)
+    value = (row.measured if column.role == "measured" else row.arguments).get(column.argument)
     if isinstance(value, bool):
         return int(value)
     if value is None and row.error:  # it may be the cell that could not be read
         return text.strip() or None
-    return as_cell(value)
+    return settled.as_cell(value)

@@ -1,33 +1,30 @@
 """The kinds of question: for each, its marker column, the call that answers it and the keys of its result."""
 
-import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial, wraps
-from typing import Any, Unpack, get_args
+from functools import cached_property
+from typing import Any, Unpack
 
 from tilecast import serving
 from tilecast.errors import require_choice
-from tilecast.explain.remedies import Ask
-from tilecast.hw_profiles import Gpu, load_gpu
+from tilecast.explain import results
+from tilecast.explain.results import Keys, Record
+from tilecast.hw_profiles import Gpu
 from tilecast.model import calls, llm
-from tilecast.tables import records
-from tilecast.tables.inputs import ANY_GPU, INPUTS
-from tilecast.tables.records import Record
-from tilecast.tables.sweep import Point
+from tilecast.model.estimate import Estimate
+from tilecast.model.inputs.keywords import REQUIRED, defaults_of
+from tilecast.model.llm.calls import StepOptions
+from tilecast.model.timing.occupancy import Occupancy
+from tilecast.tables.sweeps import Point
 
-REQUIRED = inspect.Parameter.empty
-
-
-def defaults_of(call: Callable[..., Any]) -> dict[str, Any]:
-    """The inputs that a call takes beside its GPU, each with its default or REQUIRED."""
-    defaults: dict[str, Any] = {}
-    for name, parameter in inspect.signature(call).parameters.items():
-        if parameter.kind is parameter.VAR_KEYWORD:  # **options: Unpack[a TypedDict]
-            defaults |= dict.fromkeys(get_args(parameter.annotation)[0].__annotations__)
-        else:
-            defaults[name] = parameter.default
-    return {name: defaults[name] for name in INPUTS if name in defaults}
+GIVEN = ("regs", "smem_bytes")  # where one of these is also a result, the input's column is given_NAME
+_KERNEL = "time_us bound impl splits evidence waves blocks low_us hbm_read_bytes ideal_us"
+_STEP = "time_us tokens_per_s bound fits experts_touched low_us evidence hbm_read_bytes ideal_us impl"
+_MEMORY = "max_batch fits max_context weight_bytes kv_bytes free_bytes token_capacity"
+_REQUESTS = (
+    "tokens_per_s ttft_ms tpot_ms cost_per_mtok gpus_needed fits speedup best_draft_len "
+    "break_even_acceptance verify_bound max_gap_ms bound evidence latency_s"
+)
 
 
 @dataclass(frozen=True)
@@ -35,18 +32,17 @@ class Kind:
     name: str
     marker: str
     call: Callable[..., Any]
-    results: records.Keys = field(default_factory=lambda: records.KERNEL)
-    detail: Callable[[Any], Record] = records.kernel_detail
-    best_first: str = "time_us"  # what --top ranks by when there is no --sort
-    not_columns: Collection[str] = ()  # inputs whose column holds a measurement instead
+    results: Keys = field(default_factory=lambda: results.KERNEL)
+    leading: str = _KERNEL  # the keys that a terminal shows, the most important first
 
     @cached_property
     def defaults(self) -> dict[str, Any]:
         return defaults_of(self.call)
 
     @cached_property
-    def columns(self) -> list[str]:
-        return [name for name in self.defaults if name not in self.not_columns]
+    def columns(self) -> dict[str, str]:
+        """Each input's column."""
+        return {name: "given_" * (name in GIVEN and name in self.results) + name for name in self.defaults}
 
     @cached_property
     def required(self) -> list[str]:
@@ -55,12 +51,18 @@ class Kind:
     @cached_property
     def blank(self) -> Record:
         """Every input at its default, and every result empty."""
-        return dict.fromkeys([*self.defaults, *self.results]) | {
+        return dict.fromkeys([*self.defaults, *self.results, *self.columns.values()]) | {
             name: default for name, default in self.defaults.items() if default is not REQUIRED
         }
 
-    def ask(self, point: Point) -> Ask:
-        return partial(self.call, gpu=point.gpu, **point.arguments)
+    @property
+    def best_first(self) -> str:
+        """What --top ranks by when there is no --sort."""
+        key = self.leading.split()[0]
+        return key if key == "time_us" else f"-{key}"
+
+    def ask(self, point: Point) -> Any:
+        return self.call(gpu=point.gpu, **point.arguments)
 
     def settled(self, result: Any) -> Record:
         """The inputs whose default depends on the question, as the model settled them."""
@@ -78,45 +80,37 @@ class Kind:
         return [name for name, default in self.defaults.items() if default is None]
 
 
-def _step(
-    model: str,
-    *,
-    gpu: Gpu,
-    phase: str = "decode",
-    batch: int | None = None,
-    context: int | None = None,
-    **options: Unpack[llm.Options],
-) -> llm.Step:
+def _step(model: str, *, gpu: Gpu, phase: str = "decode", **options: Unpack[StepOptions]) -> llm.Step:
     require_choice("phase", phase, ("decode", "prefill"))
-    call = llm.decode if phase == "decode" else llm.prefill
-    return call(model, gpu=gpu, batch=batch, context=context, **options)
-
-
-@wraps(serving.generate)
-def _generate(*, gpu: Gpu, price: Mapping[str, float] | None = None, **arguments: Any) -> serving.Generation:
-    """As `generate`, but it picks this GPU's price from a list."""
-    prices = price or {}
-    if prices and not prices.keys() & {gpu.name, ANY_GPU}:
-        prices = {load_gpu(name).name: dollars for name, dollars in prices.items()}
-    return serving.generate(gpu=gpu, price=prices.get(gpu.name, prices.get(ANY_GPU)), **arguments)
+    return (llm.decode if phase == "decode" else llm.prefill)(model, gpu=gpu, **options)
 
 
 MLA = Kind("MLA", "latent_dim", calls.mla)
-ATTENTION = Kind("attention", "q_heads", calls.attention, not_columns=("regs",))
+ATTENTION = Kind("attention", "q_heads", calls.attention)
+SIMULATED = replace(
+    ATTENTION,
+    marker="simulated_hbm_read_bytes",
+    results={**results.KERNEL, **results.SIMULATION},
+    leading="time_us simulated_us hbm_read_bytes simulated_hbm_read_bytes bound impl splits evidence waves",
+)
 MOE = Kind("MoE layers", "experts", calls.experts)
 COLLECTIVE = Kind("collectives", "op", calls.collective)
-REQUESTS = Kind(
-    "requests", "input_len", _generate, records.REQUESTS, records.requests_detail, "-tokens_per_s"
-)
-STEP = Kind("model steps", "model", _step, records.STEP, records.step_detail)
+REQUESTS = Kind("requests", "input_len", serving.generate, results.REQUESTS, _REQUESTS)
+MEMORY = Kind("memory", "kv_space_bytes", llm.memory, results.MEMORY, _MEMORY)
+STEP = Kind("model steps", "model", _step, results.STEP, _STEP)
+DECODE, PREFILL = replace(STEP, call=llm.decode), replace(STEP, call=llm.prefill)
 GEMM = Kind("GEMM", "m", calls.gemm)
 OCCUPANCY = Kind(
-    "occupancy", "threads", calls.occupancy, records.OCCUPANCY, records.occupancy_detail, "-occupancy"
+    "occupancy", "threads", calls.occupancy, results.OCCUPANCY, "occupancy blocks_per_sm limiter"
 )
 
 # A table is of the first kind whose marker column it has.
-KINDS = (MLA, ATTENTION, MOE, COLLECTIVE, REQUESTS, STEP, GEMM, OCCUPANCY)
-
-SIMULATED = replace(ATTENTION, results={**records.KERNEL, **records.SIMULATION})
-DECODE, PREFILL = replace(STEP, call=llm.decode), replace(STEP, call=llm.prefill)
-MEMORY = Kind("memory", "model", llm.memory, records.MEMORY, records.memory_detail, "-max_batch")
+KINDS = (MLA, SIMULATED, ATTENTION, MOE, COLLECTIVE, REQUESTS, MEMORY, STEP, GEMM, OCCUPANCY)
+BY_CALL = {kind.call: kind for kind in (*KINDS, DECODE, PREFILL) if kind not in (SIMULATED, STEP)}
+BY_RESULT = {
+    Estimate: ATTENTION,
+    Occupancy: OCCUPANCY,
+    llm.Step: STEP,
+    llm.Memory: MEMORY,
+    serving.Generation: REQUESTS,
+}

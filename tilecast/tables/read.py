@@ -3,21 +3,21 @@
 import io
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
 from tilecast.errors import InputError, respelled
 from tilecast.hw_profiles import Gpu
-from tilecast.tables import dialect
+from tilecast.hw_profiles.figures import DIMENSIONS
+from tilecast.model.inputs import INPUTS
+from tilecast.tables import dialect, settled
 from tilecast.tables.cells import columns_of, kind_of, value_of
-from tilecast.tables.inputs import INPUTS
 from tilecast.tables.kinds import Kind
-from tilecast.tables.sweep import overridden
+from tilecast.tables.sweeps import overridden
 
 HEADER_LINES = 30  # the header is among the first of these
 SAMPLE_ROWS = 200  # these settle the decimal mark
@@ -58,10 +58,11 @@ class Table:
             self.kind = kind_of(self._titles)
             self.columns = columns_of(self._titles, self.kind)
             sample = list(islice(rows, SAMPLE_ROWS))
+        self._read = {column.name: column for column in self.columns if column.role != "other"}
         self._rows = chain(sample, rows)
         numeric = [i for i, column in enumerate(self.columns) if column.holds_numbers]
         numbers = (cells[i] for _, cells in sample for i in numeric if i < len(cells))
-        self._decimal_mark = dialect.decimal_mark(numbers, header.delimiter)
+        self._marks = dialect.marks_of(numbers, header.delimiter)
 
     def __iter__(self) -> Iterator[Row]:
         with self._naming_the_file():
@@ -71,18 +72,19 @@ class Table:
 
     def locate(self, line: int, error: InputError) -> InputError:
         """The error with its line and column in front."""
-        titles = {column.name: column.title for column in self.columns}
+        titles = {column.argument: column.title for column in self.columns if column.role != "measured"}
+        titles = {column.name: column.title for column in self.columns} | titles
         column = next((f", column {titles[name]}" for name in error.inputs if name in titles), "")
         cause = re.sub(r"^`\w+`: ", "", str(error)) if column else str(error)
         return InputError(f"line {line}{column}: {respelled(cause, str)}")
 
-    def misspellings(self) -> Iterator[str]:
-        """A warning for each unknown column that is nearly an input which the table lacks."""
-        lacking = set(self.kind.columns) - {column.name for column in self.columns}
-        for column in self.columns:
-            name = dialect.column_name(column.title).removeprefix("num_")
-            if column.role == "other" and (near := get_close_matches(name, lacking, 1, cutoff=0.85)):
-                yield f"the column {column.title} is not read; rename it if it is {near[0]}"
+    def unused(self) -> Iterator[str]:
+        """A line that names the columns which change no answer, but for those that tilecast wrote itself."""
+        names = {column.name for column in self.columns}
+        own = {settled.COLUMN, *(DIMENSIONS if "set" in names else ())}
+        others = (column for column in self.columns if column.role == "other" and column.name not in own)
+        if titles := [column.title for column in others if not column.name.startswith("earlier_")]:
+            yield f"{self.name}: columns not used in a table of {self.kind.name}: {', '.join(titles)}"
 
     def _row(self, line: int, cells: Sequence[str]) -> Row:
         width, errors = len(self.columns), []
@@ -90,10 +92,15 @@ class Table:
             errors.append(f"{len(cells)} cells under {width} columns; quote a cell that holds the delimiter")
         texts = dict(zip_longest((column.name for column in self.columns), cells[:width], fillvalue=""))
         values: dict[str, dict[str, Any]] = {"gpu": {}, "input": {}, "measured": {}}
-        for column in (column for column in self.columns if column.role != "other"):
+        asked = texts | {
+            name: text
+            for name, shown, text in settled.entries_of(texts.get(settled.COLUMN, ""))
+            if name in self._read and self._still_shows(texts[name], shown)
+        }
+        for column in self._read.values():
             try:
-                if (value := value_of(column, texts[column.name], self._decimal_mark)) is not None:
-                    values[column.role][column.name] = value
+                if (value := value_of(column, asked[column.name], self._marks)) is not None:
+                    values[column.role][column.argument] = value
             except InputError as error:
                 errors.append(f"`{column.name}`: {error}")
         errors += [f"`{name}`: give a value" for name in self.kind.required if name not in values["input"]]
@@ -104,6 +111,13 @@ class Table:
             errors.append(str(error))
         first_error = InputError(errors[0]) if errors else None
         return Row(line, self.kind, gpu, values["input"], values["measured"], texts, overrides, first_error)
+
+    def _still_shows(self, cell: str, shown: str) -> bool:
+        """Even after a spreadsheet has written 0.9 as 0,9, or a frame of data 8 as 8.0."""
+        with suppress(ValueError):
+            number = dialect.plain_number(cell.strip(), self._marks, whole=shown.isdigit())
+            return float(number) == float(shown)
+        return cell.strip().removeprefix("'").lower() == shown.lower()
 
     @contextmanager
     def _naming_the_file(self) -> Iterator[None]:
@@ -125,11 +139,13 @@ def open_table(path: Path) -> Iterator[Table]:
         yield Table("standard input" if piped else str(path), stream)
 
 
-def read_rows(path: Path) -> list[Row]:
-    """Every row of a table, all of which must be sound."""
+def read_rows(path: Path, tell: Callable[[str], object] = str) -> list[Row]:
+    """Every row of a table, all of which must be sound. `tell` hears of the columns that are not used."""
     with open_table(path) as table:
         rows = list(table)
     for row in rows:
         if row.error:
             raise InputError(f"{table.name}, {table.locate(row.line, row.error)}")
+    for line in table.unused():
+        tell(line)
     return rows

@@ -13,11 +13,8 @@ _SIGNED_NUMBER = re.compile(r"[-+](\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?%?|-")
 def write_csv(records: Iterable[Mapping[str, Any]], keys: Sequence[str], file: TextIO) -> None:
     """Only `keys` are written. A key that a record lacks, or whose value is None, is an empty cell."""
     writer = csv.writer(file, lineterminator="\n")
-    header = [[_inert(key) for key in keys]]  # held back, so that an error in the first record writes nothing
-    for record in records:
-        writer.writerows([*header, [_cell(record.get(key)) for key in keys]])
-        header = []
-    writer.writerows(header)
+    writer.writerow(map(_inert, keys))
+    writer.writerows([_cell(record.get(key)) for key in keys] for record in records)
 
 
 def write_json(records: Iterable[Mapping[str, Any]], file: TextIO) -> None:
@@ -27,6 +24,11 @@ def write_json(records: Iterable[Mapping[str, Any]], file: TextIO) -> None:
         file.write(f"{lead}\n{json.dumps(record, allow_nan=False)}")
         lead = ","
     file.write("[]\n" if lead == "[" else "\n]\n")
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Iterable[str]]) -> str:
+    """Of tilecast's own words, which need no escaping."""
+    return "\n".join(f"| {' | '.join(line)} |" for line in (header, ["---"] * len(header), *rows))
 
 
 def _cell(value: Any) -> Any:

@@ -89,7 +89,7 @@ def _destination(output: Path | None, start: Gpu) -> Path:
 
 def _rows_of_one_gpu(paths: Sequence[Path], gpu: str | None) -> tuple[list[Row], str]:
     """The rows to fit, and the profile to start from."""
-    rows = [row for path in paths for row in read_rows(path)]
+    rows = [row for path in paths for row in read_rows(path, note)]
     if changed := next((row for row in rows if row.gpu and row.gpu.overrides), None):
         raise InputError(f"line {changed.line} sets a figure; put it in a TOML file, and give that as `gpu`")
     named = {row.gpu.name: row.cells["gpu"].strip() for row in rows if row.gpu}

@@ -10,14 +10,14 @@ from tilecast.cli.render.columns import print_records
 from tilecast.cli.render.respond import write_records
 from tilecast.cli.render.summary import print_facts
 from tilecast.cli.render.terminal import Styled, print_table, say
+from tilecast.explain.results import Record
 from tilecast.explain.verdicts import borrowings
 from tilecast.hw_profiles import Gpu, gpu_names
 from tilecast.hw_profiles.figures import figures
 from tilecast.model.estimate import WEAKEST_FIRST
+from tilecast.model.inputs.ranges import items_of
 from tilecast.model.llm import Model, load_model, model_names
 from tilecast.readable import digits, metric, size
-from tilecast.tables.ranges import items_of
-from tilecast.tables.records import Record
 
 SIDE_BY_SIDE = 4
 
@@ -135,7 +135,7 @@ def _print_figures(chosen: Sequence[Gpu]) -> None:
         figure = same[0]
         heading, origin = figure.origin * (figure.origin != origin), figure.origin
         meaning = [Styled(figure.meaning, "dim")] * (len(chosen) == 1)
-        rows += [[Styled(heading, "bold")]] if heading else []
+        rows += [[Styled(heading, "bold"), *[""] * len([*same, *meaning])]] if heading else []
         rows.append([f"  {figure.name}", *(one.text for one in same), *meaning])
     print_table(["", *(gpu.name for gpu in chosen), *[""] * (len(chosen) == 1)], rows)
     for gpu in chosen:

@@ -11,18 +11,17 @@ from tilecast.cli.render.columns import print_constants, print_records, varying
 from tilecast.cli.render.respond import batches, print_warnings, write_records
 from tilecast.cli.render.terminal import note, progress, say
 from tilecast.errors import InputError
+from tilecast.explain.results import Record
 from tilecast.explain.verdicts import borrowings
-from tilecast.readable import counted, listed
-from tilecast.tables.answers import ranked
+from tilecast.model.inputs import INPUTS
+from tilecast.readable import counted, in_microseconds, listed
 from tilecast.tables.cells import TIMES
 from tilecast.tables.fill import Filling
-from tilecast.tables.inputs import INPUTS
+from tilecast.tables.ranking import ranked
 from tilecast.tables.read import open_table
-from tilecast.tables.records import Record
-from tilecast.tables.sweep import Sweep
+from tilecast.tables.settled import COLUMN
+from tilecast.tables.sweeps import Sweep
 
-MICROSECONDS = dict(zip(TIMES, (1, 1e6, 1e3, 1e3), strict=True))
-OCCUPANCY = ("blocks_per_sm", "occupancy", "limiter")
 EXTRAS = ("bound", "fits", "tokens_per_s", "evidence")
 
 
@@ -47,8 +46,8 @@ def predict(
             _print_table(filling, records)
         else:
             write_records(records, view.format, filling.keys)
-    print_warnings([*table.misspellings(), *filling.warnings])
-    for line in (*borrowings(filling.gpus.values()), *_summary(filling)):
+    print_warnings(filling.warnings)
+    for line in (*borrowings(filling.gpus.values()), *_summary(filling), *table.unused()):
         note(line)
 
 
@@ -58,7 +57,7 @@ def _draw(records: Sequence[Record], path: Path) -> None:
     pairs = []
     for record in (record for record in records if record.get("error_pct") is not None):
         time = next(key for key in TIMES if record.get(f"measured_{key}"))
-        times_us = (MICROSECONDS[time] * record[key] for key in (time, f"measured_{time}"))
+        times_us = (in_microseconds(time, record[key]) for key in (time, f"measured_{time}"))
         pairs.append((record["gpu"], record.get("impl") or "", *times_us))
     if not pairs:
         raise InputError(f"-o draws predicted against measured, so the table needs {listed(TIMES, 'or')}")
@@ -82,9 +81,10 @@ def _print_page(filling: Filling, page: Sequence[Record]) -> None:
     inputs = [column.key for column in columns if column.role in ("gpu", "input")]
     inputs = list(dict.fromkeys(["gpu", *inputs, *filling.hardware]))
     changing = varying(page, inputs) or [key for key in inputs if page[0][key] is not None]
-    main = [key for key in (*reversed(TIMES), "error_pct") if key in keys] or OCCUPANCY
+    main = [key for key in (*reversed(TIMES), "error_pct") if key in keys]
+    main = main or filling.table.kind.leading.split()[:3]
     results = [key for name in main for key in (name, f"measured_{name}") if key in keys]
-    others = [column.key for column in columns if column.role == "other"]
+    others = [column.key for column in columns if column.role == "other" and column.key != COLUMN]
     extra = [key for key in dict.fromkeys([*EXTRAS, *others]) if key in keys and key not in results]
     # Room goes first to the inputs that are words, then to the measurements, and last to the extras.
     words = [key for key in changing if key in INPUTS and key != "model" and not INPUTS[key].is_number]

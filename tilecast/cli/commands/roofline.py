@@ -5,22 +5,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
-from tilecast.cli.options import sweeps
-from tilecast.cli.render.captions import OutputOption, TitleOption, axes_among, conditions, subject
+from tilecast.cli.options import OutputOption, TitleOption, output_option, sweeps
+from tilecast.cli.render.captions import axes_among, conditions, subject
 from tilecast.cli.render.columns import label
 from tilecast.cli.render.terminal import note, progress
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu, load_gpu
 from tilecast.hw_profiles.figures import DIMENSIONS
+from tilecast.model.inputs import INPUTS
 from tilecast.model.llm import Step
 from tilecast.readable import counted
 from tilecast.tables.answers import Answer, answer
-from tilecast.tables.inputs import INPUTS
 from tilecast.tables.kinds import ATTENTION, STEP, Kind
 from tilecast.tables.read import Row, read_rows
-from tilecast.tables.sweep import Point, Sweep
+from tilecast.tables.sweeps import DEFAULT_GPU, Point, Sweep
 
 if TYPE_CHECKING:
     from tilecast.plots import Mark
@@ -35,17 +33,12 @@ VARIANTS = {
     "amd": ("unfused", "triton", "ck", "aiter"),
 }
 
-MeasuredOption = Annotated[
-    Path | None,
-    typer.Option(
-        metavar="FILE", help="Add the rows of a CSV table that have a time_us.", rich_help_panel="Output"
-    ),
-]
+Measured = Annotated[Path | None, output_option(metavar="FILE", help="Add a CSV's rows that have a time_us.")]
 
 
 @sweeps(dict.fromkeys(name for name in INPUTS if name in STEP.defaults | ATTENTION.defaults), gpu=None)
 def roofline(
-    sweep: Sweep, output: OutputOption, measured: MeasuredOption = None, title: TitleOption = None
+    sweep: Sweep, output: OutputOption, measured: Measured = None, title: TitleOption = None
 ) -> None:
     """Draw a roofline: attention's variants or, with a MODEL, each operation of a step.
 
@@ -62,9 +55,9 @@ def roofline(
     _check_flags(kind, asked)
     if len(sweep) > MAX_POINTS:
         raise InputError(f"a roofline holds up to {MAX_POINTS:,} points, not {len(sweep):,}; shorten a list")
-    rows = [row for row in read_rows(measured) if "time_us" in row.measured] if measured else []
+    rows = [row for row in read_rows(measured, note) if "time_us" in row.measured] if measured else []
     if "gpu" not in sweep.axes:
-        gpus = list(dict.fromkeys(row.gpu for row in rows if row.gpu)) or [load_gpu("h100")]
+        gpus = list(dict.fromkeys(row.gpu for row in rows if row.gpu)) or [load_gpu(DEFAULT_GPU)]
         sweep = Sweep({"gpu": gpus, **sweep.axes})
     marks = _measured(measured, rows, sweep.gpus) if measured else []
     heading, subtitle = "Measurements on the roofline", measured.name if measured else ""
@@ -132,7 +125,7 @@ def _predicted(kind: Kind, answers: Sequence[Answer], sweep: Sweep) -> Iterator[
     trail = axes_among(varying, answers)[:1]
     series = [name for name in dict.fromkeys(["impl"] * (kind is ATTENTION) + varying) if name not in trail]
     for point, record, *_ in sorted(answers, key=lambda one: [one.record[name] for name in trail]):
-        yield Mark(kind.ask(point)(), label(record, series), label(record, trail))
+        yield Mark(kind.ask(point), label(record, series), label(record, trail))
 
 
 def _measured(path: Path, rows: Sequence[Row], gpus: Sequence[Gpu]) -> list["Mark"]:

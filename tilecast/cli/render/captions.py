@@ -1,21 +1,10 @@
-"""What a figure of some answers is called and drawn against, and the flags of the commands that only draw."""
+"""What a figure of some answers is called and drawn against."""
 
 from collections.abc import Collection, Sequence
-from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from tilecast.cli.render.columns import cell, label
 from tilecast.hw_profiles.figures import DIMENSIONS
 from tilecast.tables.answers import Answer
-
-OutputOption = Annotated[
-    Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.", rich_help_panel="Output")
-]
-TitleOption = Annotated[
-    str | None, typer.Option(metavar="TEXT", help="The heading.", rich_help_panel="Output")
-]
 
 ALWAYS_STATED = ("batch", "context", "input_len", "output_len", "dtype")  # even when left to their defaults
 

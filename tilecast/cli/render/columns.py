@@ -1,82 +1,46 @@
 """Records as a table in human units that fits the terminal."""
 
 from collections.abc import Callable, Sequence
-from itertools import takewhile
 from typing import Any
 
-from rich.cells import cell_len
-
 from tilecast import readable
-from tilecast.cli.render.terminal import GAP, Styled, print_table, say, width
+from tilecast.cli.render.terminal import GAP, Styled, column_widths, print_table, say, width
+from tilecast.explain.results import RESULTS, Record
+from tilecast.hw_profiles import gpu_names, load_gpu
 from tilecast.hw_profiles.figures import DIMENSIONS
-from tilecast.tables.inputs import INPUTS
-from tilecast.tables.records import Record
+from tilecast.model.inputs import INPUTS
 
 MAX_CELL_CHARS = 40
 NO_VALUE = "-"
 SELF_EXPLAINING = ("gpu", "model", "impl", "phase", "dtype", "engine", "mode")
 
-TITLES = {
-    "time_us": "time",
-    "low_us": "80% range",
-    "ideal_us": "ideal",
-    "measured_time_us": "measured",
-    "error_pct": "error",
-    "simulated_us": "simulated",
-    "simulated_hbm_read_bytes": "simulated read",
-    "hbm_read_bytes": "HBM read",
-    "hbm_write_bytes": "HBM written",
-    "l2_bytes": "L2",
-    "sram_bytes": "SRAM",
-    "l2_hit_rate": "L2 hits",
-    "smem_bytes": "smem",
-    "blocks_per_sm": "blocks/SM",
-    "weight_bytes": "weights",
-    "kv_bytes": "KV cache",
-    "free_bytes": "free",
-    "ttft_ms": "TTFT",
-    "tpot_ms": "TPOT",
-    "max_gap_ms": "worst gap",
-    "latency_s": "latency",
-    "tokens_per_s": "tok/s",
-    "tokens_per_s_per_gpu": "tok/s/GPU",
-    "cost_per_mtok": "$/Mtok",
-    "gpus_needed": "GPUs",
-    "meets_targets": "on target",
-    "break_even_acceptance": "break-even",
-    "break_even_price": "break-even $/h",
-    "experts_touched": "experts",
-    "best_draft_len": "best length",
-    "verify_bound": "verify",
-    "active_parameters": "active",
-    "token_capacity": "cache tokens",
-    "measured_ttft_ms": "measured",
-    "measured_tpot_ms": "measured",
-    "measured_latency_s": "measured",
-}
+# How a figure in each unit is written, and the units that head their column, since its cells lack them.
 _FORMATS: dict[str, Callable[[Any], str]] = {
-    "error_pct": "{:+.1f}%".format,
-    "occupancy": lambda share: f"{100 * share:.3g}%",
-    "l2_hit_rate": readable.percent,
+    "%": "{:+.1f}%".format,
+    "share": readable.percent,
+    "share of warp slots": lambda share: f"{100 * share:.3g}%",
     "waves": "{:,.2f}".format,
-    "flops": lambda flops: readable.metric(flops, "FLOP"),
-    "tokens_per_s": readable.digits,
-    "smem_bytes": "{:,} B".format,
-    "cost_per_mtok": readable.dollars,
-    "break_even_price": readable.dollars,
-    "speedup": "{:.2f}x".format,
-    "break_even_acceptance": readable.percent,
-    "parameters": readable.parameters,
-    "_us": readable.duration,
-    "_ms": lambda ms: readable.duration(1e3 * ms),
-    "_s": lambda seconds: readable.duration(1e6 * seconds),
+    "x": "{:.2f}x".format,
+    "B": "{:,} B".format,
     "bytes": readable.size,
+    "FLOP": lambda flops: readable.metric(flops, "FLOP"),
+    "parameters": readable.parameters,
+    "$": readable.dollars,
 }
+_HEADS = {"$ per million output tokens": "$/M tokens", "$ per hour": "break-even $/h"}
 _WARNINGS = {("evidence", "extrapolated"), ("fits", False), ("meets_targets", False)}
 
 
 def title(key: str) -> str:
-    return TITLES.get(key, key)
+    if key not in RESULTS:  # such as measured_time_us, beside the result that it goes with
+        return key.partition("_")[0] if key.startswith(("measured_", "active_")) else key
+    unit = RESULTS[key].unit
+    return unit if unit.startswith("tokens/s") else _HEADS.get(unit, RESULTS[key].title)
+
+
+def unit_of(key: str) -> str:
+    declared = RESULTS.get(key.removeprefix("measured_").removeprefix("active_")) or INPUTS.get(key)
+    return declared.unit if declared else ""
 
 
 def cell(key: str, record: Record) -> Styled:
@@ -92,6 +56,8 @@ def label(record: Record, keys: Sequence[str]) -> str:
 def _in_words(key: str, record: Record) -> str:
     if record[key] is None or isinstance(record[key], bool):
         return key if record[key] else f"no {key}"
+    if key == "gpu" and record[key] in gpu_names():
+        return load_gpu(record[key]).label
     return cell(key, record) if key in SELF_EXPLAINING else f"{key} {cell(key, record)}"
 
 
@@ -106,18 +72,20 @@ def print_records(
 
     Those also in `optional` are kept, in that order, only while the table fits.
     """
-    remarks = remarks or [""] * len(records)
+    keys = list(dict.fromkeys(keys))
+    remarks = [_refusal(record) or (remarks[row] if remarks else "") for row, record in enumerate(records)]
     columns = {key: [cell(key, record) for record in records] for key in keys}
-    widths = {key: max(map(cell_len, [title(key), *cells])) + len(GAP) for key, cells in columns.items()}
-    room = width() + len(GAP) - max(len(GAP + remark) if remark else 0 for remark in remarks)
+    widths = dict(
+        zip(keys, column_widths([*map(title, keys)], [*zip(*columns.values(), strict=True)]), strict=True)
+    )
+    room = width() + len(GAP) - min(MAX_CELL_CHARS, max(len(remark and GAP + remark) for remark in remarks))
     room -= sum(widths[key] for key in keys if key not in optional)
     for key in (key for key in optional if key in widths):
         if widths[key] <= room:
             room -= widths[key]
         else:
             del columns[key]
-    rows = [[*cells, remark] for *cells, remark in zip(*columns.values(), remarks, strict=True)]
-    print_table([*map(title, columns), ""], list(map(_with_refusal, rows, records)))
+    print_table([*map(title, columns), ""], [*zip(*columns.values(), remarks, strict=True)])
     return list(columns)
 
 
@@ -128,12 +96,10 @@ def print_constants(records: Sequence[Record], keys: Sequence[str]) -> None:
         say(f"In every row: {constants}.", style="dim")
 
 
-def _with_refusal(row: list[str], record: Record) -> list[str]:
-    """A row with no answer gives the reason in place of its empty cells."""
+def _refusal(record: Record) -> str:
+    """Why a row has no answer, if it has none."""
     answered = record.get("evidence") or record.get("limiter")
-    if answered or not (why := record.get("error") or record.get("reason")):
-        return row
-    return [*takewhile(lambda cell: cell not in (NO_VALUE, ""), row), Styled(why, "red")]
+    return Styled("" if answered else record.get("error") or record.get("reason") or "", "red")
 
 
 def _text(key: str, value: Any, record: Record) -> str:
@@ -141,13 +107,16 @@ def _text(key: str, value: Any, record: Record) -> str:
         return NO_VALUE
     if isinstance(value, bool):
         return "yes" if value else "no"
-    if isinstance(value, str):
-        return value if len(value) <= MAX_CELL_CHARS else f"{value[: MAX_CELL_CHARS - 3]}..."
+    if not isinstance(value, int | float):
+        text = str(value)
+        return text if len(text) <= MAX_CELL_CHARS else f"{text[: MAX_CELL_CHARS - 3]}..."
     if key == "low_us":
         return readable.span(value, record["high_us"])
     if key in DIMENSIONS:
         return DIMENSIONS[key].format(value)
-    if form := _FORMATS.get(key) or next((form for end, form in _FORMATS.items() if key.endswith(end)), None):
+    if (unit := unit_of(key)) in readable.MICROSECONDS:
+        return readable.duration(value * readable.MICROSECONDS[unit])
+    if form := _FORMATS.get("$" if unit.startswith("$") else unit):
         return form(value)
     if isinstance(value, int):
         return f"{value:,}"

@@ -8,18 +8,12 @@ from statistics import median
 
 from tilecast.cli.render.columns import cell, label, print_constants, print_records, title, varying
 from tilecast.cli.render.terminal import Styled, say
+from tilecast.explain.results import RESULTS, Record
+from tilecast.model.inputs import INPUTS
 from tilecast.model.resources import RESOURCES
 from tilecast.readable import listed, percent
 from tilecast.tables.answers import Answer
-from tilecast.tables.inputs import INPUTS
-from tilecast.tables.records import Record
 
-SUBJECTS = {
-    "time_us": "The time",
-    "tokens_per_s": "Throughput",
-    "max_batch": "The largest batch",
-    "occupancy": "Occupancy",
-}
 MARKED = ("bound", "verify_bound", "splits", "limiter", "fits")
 MAX_NAMED = 3
 CLIFF = 0.1  # a rise in time that stands out by this much from the sweep's usual step
@@ -48,15 +42,16 @@ def print_sweep(
 def _opening(answered: Sequence[Record], swept: Sequence[str], key: str) -> str:
     if not answered:
         return "None of these has an answer"
+    subject = f"The {RESULTS[key].title}"
     least, most = min(answered, key=itemgetter(key)), max(answered, key=itemgetter(key))
     if len(answered) == 1:
-        return f"{SUBJECTS[key]} is {_figure(key, least)} with {label(least, swept)}"
+        return f"{subject} is {_figure(key, least)} with {label(least, swept)}"
     if cell(key, least) == cell(key, most):
-        return f"{SUBJECTS[key]} is {_figure(key, least)} throughout"
+        return f"{subject} is {_figure(key, least)} throughout"
     if _same_work(swept) and key in ("time_us", "tokens_per_s"):
         return _race(answered, swept, key)
     low, high = (f"{_figure(key, record)} ({label(record, swept)})" for record in (least, most))
-    return f"{SUBJECTS[key]} ranges from {low} to {high}"
+    return f"{subject} ranges from {low} to {high}"
 
 
 def _race(answered: Sequence[Record], swept: Sequence[str], key: str) -> str:
@@ -67,10 +62,10 @@ def _race(answered: Sequence[Record], swept: Sequence[str], key: str) -> str:
     if ways and 1 < len(gpus) <= MAX_NAMED:
         bests = (next(record for record in ranking if record["gpu"] == gpu) for gpu in gpus)
         return "Fastest " + "; ".join(
-            f"on {one['gpu']} is {label(one, ways)} ({_figure(key, one)})" for one in bests
+            f"on {label(one, ['gpu'])} is {label(one, ways)} ({_figure(key, one)})" for one in bests
         )
     ratios = [
-        f"{max(one[key] / best[key], best[key] / one[key]):.2f} times as fast as {label(one, swept)}"
+        f"{max(one[key] / best[key], best[key] / one[key]):.2f}x as fast as {label(one, swept)}"
         for one in (others if len(others) < MAX_NAMED and len(swept) == 1 else others[-1:])
     ]
     low, high = ("low_us", "high_us") if key == "time_us" else ("low_s", "high_s")

@@ -2,68 +2,87 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import chain, islice
 from operator import attrgetter
+from typing import TYPE_CHECKING, Any
 
-from tilecast.cli.options import View
-from tilecast.cli.render import overview
+from tilecast.cli.render import comparisons, kernels, memory, overview, requests, steps, working
 from tilecast.cli.render.columns import label
-from tilecast.cli.render.terminal import note, progress, say, say_heading
+from tilecast.cli.render.terminal import captured, note, progress, say, say_heading
 from tilecast.errors import InputError
-from tilecast.explain.remedies import Ask
+from tilecast.explain import results
+from tilecast.explain.results import Record
 from tilecast.explain.verdicts import borrowings
-from tilecast.tables import records
-from tilecast.tables.answers import Answer, Warnings, answer, flat_keys, ranked
-from tilecast.tables.kinds import Kind
-from tilecast.tables.records import Record
-from tilecast.tables.sweep import Sweep
+from tilecast.hw_profiles import Gpu
+from tilecast.model.estimate import Estimate
+from tilecast.model.llm import Memory, Step
+from tilecast.model.timing.occupancy import Occupancy
+from tilecast.serving import Comparison, Generation
+from tilecast.tables.answers import Answer, answer, keep_few, records_of
+from tilecast.tables.kinds import DECODE, PREFILL, SIMULATED, Kind
+from tilecast.tables.ranking import flat_keys, ranked
+from tilecast.tables.sweeps import Sweep
 from tilecast.tables.write import write_csv, write_json
+
+if TYPE_CHECKING:
+    from tilecast.cli.options import View
 
 BATCH_ROWS = 1000  # results are written this many at a time, so a small run that fails has written nothing
 MAX_SIDE_BY_SIDE = 4
 MAX_EXPLAINED = 12
 MAX_NOTES = 8
 
-
-@dataclass(frozen=True)
-class Page:
-    """How the answers of one kind look at the terminal."""
-
-    kind: Kind
-    columns: Sequence[str]  # of a sweep, in order of importance; the verdict is about the first
-    show: Callable[[Ask], None]  # one answer
-    explain: Callable[[Ask], None] | None = None  # its working, where `show` has not given it all
-    side_by_side: Callable[[dict[str, Ask]], None] | None = None  # a few answers, by their labels
-
-    def ask(self, one: Answer) -> Ask | None:
-        """The question again, unless it had no answer."""
-        return None if one.record[self.columns[0]] is None else self.kind.ask(one.point)
+# How each type of result is shown, and its working where that has not given it all.
+Show = Callable[[Any], None]
+PAGES: dict[type, tuple[Show, Show | None]] = {
+    Estimate: (kernels.show, working.kernel),
+    Occupancy: (kernels.show_occupancy, None),
+    Step: (steps.show, steps.explain),
+    Memory: (memory.show, None),
+    Generation: (requests.show, requests.explain),
+}
 
 
-def respond(page: Page, sweep: Sweep, view: View) -> None:
-    warnings = Warnings()
-    points = sweep if view.scrolls and view.format != "table" else progress(sweep, len(sweep))
-    answers: Iterable[Answer] = (
-        warnings.noted(answer(page.kind, point, view.format == "json", view.keep_going)) for point in points
-    )
+def respond(kind: Kind, sweep: Sweep, view: "View") -> None:
+    warnings: dict[str, None] = {}
+
+    def answered() -> Iterator[Answer]:
+        for point in sweep if view.scrolls and view.format != "table" else progress(sweep, len(sweep)):
+            yield (one := answer(kind, point, view.format == "json", view.keep_going))
+            keep_few(warnings, one.warnings)
+
+    answers: Iterable[Answer] = answered()
     if view.explain and (count := min(len(sweep), view.top or len(sweep))) > MAX_EXPLAINED:
         raise InputError(
             f"`explain` takes up to {MAX_EXPLAINED} answers, not {count:,}; add `top` to pick some"
         )
     if view.ranks:
-        answers = ranked(answers, view.sort or page.kind.best_first, view.top, attrgetter("record"))
+        answers = ranked(answers, view.sort or kind.best_first, view.top, attrgetter("record"))
     if view.output:
         from tilecast.cli.render import drawing
 
         answers = list(answers)
-        drawing.draw(page.kind, page.columns[0], answers, sweep.varying, view)
+        drawing.draw(kind, answers, sweep.varying, view)
     if view.format == "table":
-        _print(page, list(answers), sweep.varying, view)
+        _print(kind, list(answers), sweep.varying, view)
     else:
-        explained = view.explain and view.format == "json" and page.explain
-        write_records((_with_working(page, one) if explained else one.record for one in answers), view.format)
+        worked = view.explain and view.format == "json" and "evidence" in kind.results
+        write_records((_with_working(kind, one) if worked else one.record for one in answers), view.format)
     print_warnings(warnings)
+
+
+def explained(result: Any) -> str:
+    """What --explain prints for one result."""
+    with captured() as text:
+        if isinstance(result, Comparison):
+            comparisons.show(records_of(result), {"": result}, [], explain=True)
+        else:
+            show, explain = PAGES[type(result)]
+            show(result)
+            _print_assumptions(result.notes, [getattr(result, "deployment", result).gpu])
+            if explain:
+                explain(result)
+    return text.getvalue()
 
 
 def write_records(rows: Iterable[Record], format: str, keys: Sequence[str] = ()) -> None:
@@ -86,36 +105,47 @@ def print_warnings(warnings: Iterable[str]) -> None:
         note(f"warning: {warning}")
 
 
-def _with_working(page: Page, one: Answer) -> Record:
-    ask = page.ask(one)
-    return one.record | {"working": ask and records.working(ask, one.point.gpu)}
+def _again(kind: Kind, one: Answer) -> Any:
+    """Its typed result, unless it had no answer."""
+    return None if one.record[kind.leading.split()[0]] is None else kind.ask(one.point)
 
 
-def _print(page: Page, answers: list[Answer], swept: list[str], view: View) -> None:
+def _with_working(kind: Kind, one: Answer) -> Record:
+    result = _again(kind, one)
+    return one.record | {"working": result and results.working(result)}
+
+
+def _print(kind: Kind, answers: list[Answer], swept: list[str], view: "View") -> None:
     few = answers if len(answers) <= MAX_EXPLAINED else []
-    asks = {label(one.record, swept): ask for one in few if (ask := page.ask(one))}
+    named = {label(one.record, swept): result for one in few if (result := _again(kind, one))}
     if swept:
-        overview.print_sweep(answers, swept, page.columns, in_order=not view.ranks)
-        if page.side_by_side and 0 < len(asks) <= MAX_SIDE_BY_SIDE and not view.explain:
-            page.side_by_side(asks)
-    elif asks:
-        page.show(asks[""])
+        overview.print_sweep(answers, swept, kind.leading.split(), in_order=not view.ranks)
+        if kind in (DECODE, PREFILL) and 0 < len(named) <= MAX_SIDE_BY_SIDE and not view.explain:
+            steps.side_by_side(named)
+    elif named:
+        _show(kind, named[""])
     else:
-        record = answers[0].record
+        point, record, *_ = answers[0]
         say(
-            record.get("error") or f"This cannot launch on {record['gpu']}: {record['reason']}.", style="bold"
+            record.get("error") or f"This cannot launch on {point.gpu.label}: {record['reason']}.",
+            style="bold",
         )
-    _print_assumptions(answers)
-    for name, ask in asks.items() if view.explain else ():
+    _print_assumptions([note for one in answers for note in one.notes], [one.point.gpu for one in answers])
+    for name, result in named.items() if view.explain else ():
         if swept:
             say_heading(name)
-            page.show(ask)
-        if page.explain:
-            page.explain(ask)
+            _show(kind, result)
+        if explain := PAGES[type(result)][1]:
+            explain(result)
 
 
-def _print_assumptions(answers: Sequence[Answer]) -> None:
-    notes = dict.fromkeys(note for one in answers for note in one.notes)
-    if assumed := [*islice(notes, MAX_NOTES), *borrowings(one.point.gpu for one in answers)]:
+def _show(kind: Kind, result: Any) -> None:
+    PAGES[type(result)][0](result)
+    if kind is SIMULATED:
+        working.simulation(result)
+
+
+def _print_assumptions(notes: Iterable[str], gpus: Iterable[Gpu]) -> None:
+    if assumed := [*islice(dict.fromkeys(notes), MAX_NOTES), *borrowings(gpus)]:
         say()
         say(" ".join(assumed), style="dim")

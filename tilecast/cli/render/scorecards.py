@@ -10,6 +10,7 @@ from tilecast.cli.render.terminal import Styled, print_table, say
 from tilecast.errors import InputError
 from tilecast.hw_profiles import load_gpu
 from tilecast.readable import digits, duration, size
+from tilecast.tables.write import markdown_table
 from tilecast.validate.claims.findings import Finding, Ratio, findings
 from tilecast.validate.datasets.cases import RECORDED
 from tilecast.validate.datasets.saved import SavedRuns, timing_scores
@@ -186,5 +187,4 @@ def _markdown(runs: SavedRuns, sections: Sequence[Section]) -> Iterator[str]:
     yield f"Measured on {cards}. This page is the output of `tilecast validate --claims --format markdown`."
     for section in sections:
         yield f"\n## {section.title}\n\n{section.text}\n"
-        for row in (section.header, ["---"] * len(section.header), *section.rows):
-            yield f"| {' | '.join(row)} |"
+        yield markdown_table(section.header, section.rows)

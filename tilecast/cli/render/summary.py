@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from tilecast.cli.render.terminal import Styled, printable, say
+from tilecast.cli.render.terminal import INDENT, Styled, print_table, say
 from tilecast.errors import flag, respelled
 from tilecast.explain.remedies import WhatIf
-from tilecast.explain.verdicts import EVIDENCE
+from tilecast.explain.verdicts import EVIDENCE, label_of
 from tilecast.hw_profiles import Evidence
 from tilecast.model.estimate import Estimate
 from tilecast.model.llm import Deployment, Memory, Step
@@ -22,11 +22,10 @@ def print_facts(named: Mapping[str, str] | None = None, /, **facts: str) -> None
     """Each fact that is not empty, beside its name."""
     facts = {
         **(named or {}),
-        **{name.replace("set_up", "set-up").replace("_", " "): fact for name, fact in facts.items() if fact},
+        **{name.replace("set_", "set-").replace("_", " "): facts[name] for name in facts},
     }
-    width = max(map(len, facts))
-    for name, fact in facts.items():
-        say(fact, indent=Styled(f"  {printable(name):<{width}}  ", "dim"))
+    if rows := [[Styled(name, "dim"), fact] for name, fact in facts.items() if fact]:
+        print_table(["", ""], rows, INDENT)
 
 
 def time_fact(timed: Estimate | Step) -> str:
@@ -48,7 +47,11 @@ def traffic_fact(traffic: Traffic) -> str:
 
 def evidence_fact(evidence: Evidence, operations: Sequence[str] = ()) -> str:
     """With the operations that set it, if they are few."""
-    which = f" ({', '.join(operations)})" if 0 < len(operations) <= 3 and evidence != "measured" else ""
+    which = (
+        f" ({', '.join(map(label_of, operations))})"
+        if 0 < len(operations) <= 3 and evidence != "measured"
+        else ""
+    )
     return Styled(f"{evidence}{which}: {EVIDENCE[evidence]}", "yellow" * (evidence == "extrapolated"))
 
 
@@ -66,7 +69,7 @@ def set_up_fact(deployment: Deployment, *first: str) -> str:
 
 def memory_fact(memory: Memory) -> str:
     held = f"{size(memory.weight_bytes)} of weights and {size(memory.kv_bytes)} of cache"
-    held += " a GPU" * (memory.deployment.gpus > 1)
+    held += " per GPU" * (memory.deployment.gpus > 1)
     if memory.fits:
         return f"{held}; up to batch {memory.max_batch:,} fits"
     return Styled(

@@ -1,23 +1,28 @@
 """Sentences, tables and progress on a terminal. Nothing here reads markup, so users' text stays text."""
 
+import io
 import sys
-import textwrap
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Literal, TypeVar
 
 from rich.cells import cell_len
 from rich.console import Console
-from rich.segment import Segment, Segments
-from rich.style import Style
+from rich.table import Table
 from rich.text import Text
+
+from tilecast.readable import printable
 
 MAX_WIDTH = 100
 QUIET_SECONDS = 1.0  # work that ends sooner shows no progress
 LEAST_WRAPPED = 20  # characters; a narrower cell runs past the edge instead
-GAP = "  "
+GAP = INDENT = "  "
 
 Item = TypeVar("Item")
+
+_CAPTURING: ContextVar[Console | None] = ContextVar("capturing", default=None)
 
 
 class Styled(str):
@@ -36,18 +41,32 @@ class _Console(Console):
         raise BrokenPipeError
 
 
+def _console() -> Console:
+    return _CAPTURING.get() or _Console()
+
+
+@contextmanager
+def captured() -> Iterator[io.StringIO]:
+    """What is said meanwhile becomes plain text, even in a notebook."""
+    text = io.StringIO()
+    token = _CAPTURING.set(Console(file=text, color_system=None, force_jupyter=False))
+    try:
+        yield text
+    finally:
+        _CAPTURING.reset(token)
+
+
 def width() -> int:
-    return min(MAX_WIDTH, _Console().width) if sys.stdout.isatty() else MAX_WIDTH
+    console = _console()
+    return min(MAX_WIDTH, console.width) if console.file.isatty() else MAX_WIDTH
 
 
-def say(*parts: str, style: str = "", indent: str = "") -> None:
-    """A paragraph on standard output, wrapped between words, with `indent` before its first line."""
-    console = _Console()
-    text = Text.assemble(*((printable(part), _style_of(part)) for part in parts), style=style)
-    for line in text.wrap(console, max(20, width() - len(indent))):
+def say(*parts: str, style: str = "") -> None:
+    """A paragraph on standard output, wrapped between words."""
+    console = _console()
+    for line in Text.assemble(*map(_text, parts), style=style).wrap(console, width()):
         line.rstrip()
-        console.print(Text.assemble((indent, _style_of(indent)), line), soft_wrap=True)
-        indent = " " * len(indent)
+        console.print(line, soft_wrap=True)
 
 
 def say_heading(text: str) -> None:
@@ -63,56 +82,31 @@ def note(message: str) -> None:
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], indent: str = "") -> None:
-    """Aligned columns: figures to the right, words to the left. The last cell of a short row runs on."""
-    lines = [[Styled(title, "dim") for title in header], *rows] if any(header) else list(rows)
-    widths = _column_widths(header, rows)
-    rightward = [
-        _holds_figures([row[i] for row in rows if len(row) == len(header)]) for i in range(len(header))
-    ]
-    room = width()
-    segments = [segment for line in lines for segment in _aligned(line, widths, rightward, indent, room)]
-    _Console().print(Segments(segments), crop=False, end="")
+    """Figures to the right, words to the left. Only the last column wraps, so no figure is ever cut."""
+    *widths, last = column_widths(header, rows)
+    widths.append(min(last, max(LEAST_WRAPPED, width() + len(GAP) - len(indent) - sum(widths))))
+    table = Table(box=None, padding=(0, len(GAP), 0, 0), show_header=any(header), header_style="dim")
+    for index, title in enumerate(header):
+        justify: Literal["right", "left"] = "right" if _holds_figures(row[index] for row in rows) else "left"
+        table.add_column(_text(title), justify=justify, width=widths[index] - len(GAP), overflow="fold")
+    for row in rows:
+        table.add_row(*map(_text, row))
+    console = _console()
+    console.size = sum(widths), console.height
+    with console.capture() as laid_out:
+        console.print(table)
+    console.file.writelines(f"{indent}{line}".rstrip() + "\n" for line in laid_out.get().splitlines())
 
 
-def _aligned(
-    row: Sequence[str], widths: Sequence[int], rightward: Sequence[bool], indent: str, room: int
-) -> Iterator[Segment]:
-    """One row. Its last cell wraps under itself if it is a sentence that would pass the edge."""
-    last = max((i for i, cell in enumerate(row) if cell), default=0)
-    start = len(indent)
-    yield Segment(indent)
-    for cell, cell_width, right in zip(row[:last], widths, rightward, strict=False):
-        padding = " " * (cell_width - cell_len(printable(cell)))
-        yield from (
-            Segment(padding * right),
-            _segment(printable(cell), cell),
-            Segment(padding * (not right) + GAP),
-        )
-        start += cell_width + len(GAP)
-    text = printable(row[last])
-    if start + len(text) > room >= start + LEAST_WRAPPED:
-        text = textwrap.fill(text, room - start).replace("\n", "\n" + " " * start)
-    yield from (Segment(" " * (widths[last] - cell_len(text)) * rightward[last]), _segment(text, row[last]))
-    yield Segment.line()
-
-
-def _segment(text: str, cell: str) -> Segment:
-    return Segment(text, Style.parse(_style_of(cell) or "none"))
-
-
-def table_width(header: Sequence[str], rows: Sequence[Sequence[str]]) -> int:
-    return sum(_column_widths(header, rows)) + len(GAP) * (len(header) - 1)
-
-
-def _column_widths(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[int]:
-    spanning = [row if len(row) == len(header) else row[:-1] for row in (header, *rows)]
-    return [max(cell_len(row[i]) for row in spanning if i < len(row)) for i in range(len(header))]
+def column_widths(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[int]:
+    """Each with the gap after it."""
+    return [max(1, *map(cell_len, column)) + len(GAP) for column in zip(header, *rows, strict=True)]
 
 
 def bar(share: float, cells: int = 20) -> Styled:
     """A share as a bar of at most `cells` characters."""
     halves = round(2 * cells * min(1.0, max(0.0, share)))
-    whole, half = ("#", "") if _Console().options.ascii_only else ("━", "╸")
+    whole, half = ("#", "") if _console().options.ascii_only else ("━", "╸")
     return Styled(whole * (halves // 2) + half * (halves % 2), "cyan")
 
 
@@ -125,26 +119,18 @@ def progress(items: Iterable[Item], total: int | None, label: str = "predicting"
             yield from _with_bar(remaining, done, total, label)
 
 
-def printable(text: str) -> str:
-    """The text on one line, with no control character that could drive the terminal."""
-    return str(text) if text.isprintable() else "".join(char if char.isprintable() else " " for char in text)
-
-
 def _with_bar(items: Iterator[Item], done: int, total: int | None, label: str) -> Iterator[Item]:
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
     columns = label, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(label, total=total, completed=done)
-        for item in items:
-            yield item
-            bar.advance(task)
+        yield from bar.track(items, total and total - done)
 
 
-def _style_of(text: str) -> str:
-    return text.style if isinstance(text, Styled) else ""
+def _text(part: str) -> Text:
+    return Text(printable(part), part.style if isinstance(part, Styled) else "")
 
 
 def _holds_figures(cells: Iterable[str]) -> bool:
     filled = [cell for cell in cells if cell not in ("", "-")]
-    return bool(filled) and all(cell.lstrip("+-<$")[:1].isdigit() for cell in filled)
+    return bool(filled) and all(cell.lstrip("+-<$")[:1].isdigit() and cell.count(" ") <= 1 for cell in filled)

@@ -2,20 +2,18 @@
 
 from collections.abc import Sequence
 
-from tilecast.cli.render.terminal import bar, print_table, say
+from tilecast.cli.render.columns import cell, title
+from tilecast.cli.render.terminal import INDENT, Styled, bar, print_table, say
 from tilecast.explain import gap as gaps
 from tilecast.explain import remedies, verdicts
-from tilecast.explain.remedies import Ask
-from tilecast.hw_profiles import Gpu
+from tilecast.explain.results import KERNEL, LAUNCH, Record, read, simulated
 from tilecast.model.estimate import Estimate
 from tilecast.model.llm import Step
 from tilecast.model.resources import Busy, Traffic
 from tilecast.model.timing.occupancy import Occupancy
 from tilecast.readable import duration, listed, percent, size
 from tilecast.serving import Generation
-from tilecast.tables.records import simulated
 
-INDENT = "  "
 NOTICEABLE = 1.005
 
 
@@ -25,55 +23,28 @@ def section(heading: str, header: Sequence[str], rows: Sequence[Sequence[str]]) 
     print_table(header, rows, INDENT)
 
 
-def kernel(ask: Ask) -> None:
-    estimate: Estimate = ask()
-    launches(estimate)
-    limits(
-        estimate.main.occupancy,
-        estimate.gpu,
-        f"Blocks of the {estimate.main.launch.kernel} that an SM can hold",
+def _records(heading: str, records: Sequence[Record], keys: str) -> None:
+    section(
+        heading, [*map(title, keys.split())], [[cell(key, one) for key in keys.split()] for one in records]
     )
+
+
+def kernel(estimate: Estimate) -> None:
+    launches = [read(LAUNCH, timed) | {"bound": timed.busy_us.bound} for timed in estimate.launches]
+    _records("Launches", launches, "kernel blocks threads regs smem_bytes busy_sms waves bound time_us")
+    limits(estimate.main.occupancy, f"Blocks of the {estimate.main.launch.kernel} that an SM can hold")
     resources(estimate.busy_us, estimate.traffic, estimate.time_us)
     gap(gaps.gap(estimate))
-    doublings(ask, estimate.gpu)
-
-
-def launches(estimate: Estimate) -> None:
-    rows = [
-        [
-            timed.launch.kernel,
-            *(f"{count:,}" for count in (timed.blocks, timed.launch.threads, timed.launch.regs)),
-            size(timed.launch.smem_bytes),
-            f"{timed.busy_sms:,} of {estimate.gpu.sms:,}",
-            f"{timed.waves:,.2f}",
-            timed.busy_us.bound,
-            duration(timed.time_us),
-        ]
-        for timed in estimate.launches
-    ]
-    section(
-        "Launches",
-        ["kernel", "blocks", "threads", "regs", "smem", "SMs used", "waves", "bound", "time"],
-        rows,
-    )
+    doublings(estimate)
 
 
 def step_launches(step: Step) -> None:
-    rows = [
-        [
-            op.name,
-            f"{op.count:,}",
-            duration(op.estimate.time_us),
-            duration(op.estimate.ideal_us),
-            f"{op.estimate.main.blocks:,}",
-            size(op.estimate.traffic.hbm_bytes),
-            op.estimate.bound,
-            op.estimate.evidence,
-        ]
+    calls = [
+        {"operation": verdicts.label_of(op.name), "calls": op.count} | read(KERNEL, op.estimate)
         for op in step.operations
     ]
-    header = ["operation", "calls", "each", "ideal", "blocks", "HBM", "bound", "evidence"]
-    section("One call of each operation", header, rows)
+    keys = "operation calls time_us ideal_us blocks hbm_read_bytes bound evidence"
+    _records("One call of each operation", calls, keys)
 
 
 def simulation(estimate: Estimate) -> None:
@@ -90,7 +61,8 @@ def simulation(estimate: Estimate) -> None:
     section("Block by block, each launch from a cold cache", header, rows)
 
 
-def limits(occupancy: Occupancy, gpu: Gpu, heading: str = "") -> None:
+def limits(occupancy: Occupancy, heading: str = "") -> None:
+    gpu = occupancy.gpu
     warps = -(-occupancy.threads // gpu.warp_size)
     uses = {
         "warps": (f"{warps:,}", f"{gpu.max_warps_per_sm:,}"),
@@ -107,7 +79,7 @@ def limits(occupancy: Occupancy, gpu: Gpu, heading: str = "") -> None:
         ]
         for name, limit in occupancy.limits._asdict().items()
     ]
-    header = ["limit", "a block uses", "an SM has", "blocks", ""]
+    header = ["limit", "per block", "per SM", "blocks", ""]
     if heading:
         section(heading, header, rows)
     else:
@@ -143,8 +115,9 @@ def gap(terms: Sequence[gaps.Term], whole: str = "the estimate") -> None:
     section(f"From the ideal to {whole}", ["", "", ""], [*rows, ["estimate", duration(total_us), ""]])
 
 
-def doublings(ask: Ask, gpu: Gpu) -> None:
-    tried = remedies.doublings(ask, gpu)
+def doublings(result: Estimate | Step | Generation) -> None:
+    if not (tried := remedies.doublings(result)):
+        return
     rows = [
         [
             one.change,
@@ -158,4 +131,4 @@ def doublings(ask: Ask, gpu: Gpu) -> None:
     ]
     section("Doubling one figure (--set FIGURE=2x)", ["figure", "time", "speed-up", "bound then", ""], rows)
     if idle := [one.change for one in tried if max(one.speedup, 1 / one.speedup) < NOTICEABLE]:
-        say(f"No gain from {listed(idle, 'or')}.", style="dim", indent=INDENT)
+        print_table([""], [[Styled(f"No gain from {listed(idle, 'or')}.", "dim")]], INDENT)

@@ -1,34 +1,33 @@
 """A model on its GPUs: the parallel layout, the number formats and the software."""
 
-import math
 from dataclasses import dataclass
-from typing import TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
-from tilecast.errors import InputError, require_sizes
+from tilecast.errors import InputError
 from tilecast.hw_profiles import Engine, EngineLike, Gpu, GpuLike, load_engine, load_gpu
 from tilecast.hw_profiles.engine import Budget
-from tilecast.model.dtypes import ELEMENT_BYTES, has_tensor_cores, parse_dtype
+from tilecast.model.dtypes import ELEMENT_BYTES, has_tensor_cores
+from tilecast.model.inputs import DEFAULTS
 from tilecast.model.launch import ceil_div
 from tilecast.model.llm.checkpoints.load import ModelLike, load_model
 from tilecast.model.llm.description import Model
 from tilecast.model.routing import parse_routing
 
 MAX_GPUS, NODE_GPUS = 1024, 8
-MEMORY_FRACTION = 0.9
 PLAIN_BUDGET = Budget.model_construct(chunk_size=8192, max_seqs=1024)  # with no engine
 
 
 class Software(TypedDict, total=False):
-    """How a model is stored and run. Whatever is absent or None takes its default."""
+    """How a model is stored and run."""
 
-    dtype: str | None  # of the activations: bf16
-    weight_dtype: str | None  # the config's own quantisation, or else `dtype`
-    kv_dtype: str | None  # `dtype`
-    routing: str | None  # of tokens to experts: uniform
-    impl: str | None  # of attention: the GPU's or the engine's own
-    engine: EngineLike | None  # vllm or sglang, whose fixed costs are then added: none
-    memory_fraction: float | None  # of each GPU's memory that may be used: 0.9
-    weight_bytes: float | None  # measured on one GPU, in place of our count
+    dtype: str | None
+    weight_dtype: str | None
+    kv_dtype: str | None
+    routing: str | None
+    impl: str | None
+    engine: EngineLike | None
+    memory_fraction: float | None
+    weight_bytes: float | None
 
 
 class Options(Software, total=False):
@@ -61,7 +60,6 @@ class Deployment:
     weight_bytes: int | None
 
     def __post_init__(self) -> None:
-        require_sizes(tp=self.tp, pp=self.pp, ep=self.ep)
         model, moe = self.model, self.model.moe
         if self.gpus > MAX_GPUS:
             raise InputError(f"`tp`, `ep` and `pp` ask for {self.gpus:,} GPUs; the most is {MAX_GPUS:,}")
@@ -135,42 +133,28 @@ class Deployment:
 
 
 def deploy(model: ModelLike, gpu: GpuLike, **options: Unpack[Options]) -> Deployment:
-    """Check the options and fill in their defaults."""
-    if stray := options.keys() - Options.__annotations__.keys():
-        raise TypeError(f"unexpected keyword argument {min(stray)!r}")
-    model = load_model(model)
-    dtype = parse_dtype(options.get("dtype") or "bf16")
-    stated = (text := options.get("weight_dtype")) and parse_dtype(text, "weight_dtype")
+    """Fill in the defaults of options that a public call has checked."""
+    given: dict[str, Any] = DEFAULTS | options
+    model, dtype, stated = load_model(model), given["dtype"], given["weight_dtype"]
     weight_dtype = stated or _narrower(dtype, model.weight_dtype)
-    kv_dtype = options.get("kv_dtype") or (dtype if ELEMENT_BYTES[dtype] > 1 or dtype == "fp8" else "bf16")
-    tp, pp, ep = options.get("tp"), options.get("pp"), options.get("ep")
-    fraction, weight_bytes = options.get("memory_fraction"), options.get("weight_bytes")
-    if fraction is not None and not 0 < fraction <= 1:
-        raise InputError(f"`memory_fraction` must be above 0 and at most 1, not {fraction}")
-    require_positive(weight_bytes=weight_bytes)
+    engine = load_engine(given["engine"])
     return Deployment(
         model,
         load_gpu(gpu),
-        1 if tp is None else tp,
-        1 if pp is None else pp,
-        1 if ep is None else ep,
-        bool(options.get("dp_attention")),
+        given["tp"],
+        given["pp"],
+        given["ep"],
+        given["dp_attention"],
         dtype,
         weight_dtype,
         stated or _narrower(weight_dtype, model.expert_dtype),
-        parse_dtype(kv_dtype, "kv_dtype"),
-        parse_routing(options.get("routing") or "uniform"),
-        options.get("impl") or None,
-        engine := load_engine(options.get("engine")),
-        fraction or (engine.memory.fraction if engine else MEMORY_FRACTION),
-        None if weight_bytes is None else round(weight_bytes),
+        given["kv_dtype"] or (dtype if ELEMENT_BYTES[dtype] > 1 or dtype == "fp8" else "bf16"),
+        parse_routing(given["routing"]),
+        given["impl"],
+        engine,
+        options.get("memory_fraction") or (engine.memory.fraction if engine else DEFAULTS["memory_fraction"]),
+        given["weight_bytes"],
     )
-
-
-def require_positive(**amounts: float | None) -> None:
-    for name, amount in amounts.items():
-        if amount is not None and not (math.isfinite(amount) and amount > 0):
-            raise InputError(f"`{name}` must be a number above 0, not {amount}")
 
 
 def _narrower(dtype: str, stored: str | None) -> str:

@@ -33,6 +33,9 @@ class Model:
     weight_dtype: str | None = None  # of the layers' matrices, where the checkpoint is quantised
     expert_dtype: str | None = None  # of the routed experts, where that differs
 
+    def __repr__(self) -> str:
+        return f"<Model: {self.name}, {self.parameters:,} parameters, {self.layers} layers, {self.summary}>"
+
     @property
     def layers(self) -> int:
         return sum(kind.layers for kind in self.attention)

@@ -1,7 +1,8 @@
 """Deal a launch's blocks to the SMs in order, each to the first slot that comes free."""
 
+from collections.abc import Callable
 from math import gcd
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import njit
@@ -28,6 +29,13 @@ class Timeline(NamedTuple):
     steps: Floats
 
 
+def compiled(function: Callable[..., Any]) -> Any:
+    try:
+        return njit(cache=True)(function)
+    except RuntimeError:  # numba has nowhere to write, as in a read-only install with no home folder
+        return njit(function)
+
+
 def dispatch(launch: Launch, gpu: Gpu, block: BlockTime, residents: int) -> Timeline:
     if launch.block_count > MAX_BLOCKS:
         raise InputError(
@@ -36,6 +44,7 @@ def dispatch(launch: Launch, gpu: Gpu, block: BlockTime, residents: int) -> Time
     steps, masked_steps = _in_launch_order(launch)
     jitter = np.random.default_rng(0).normal(1, JITTER, steps.size)
     kinds, kind_of = np.unique(np.stack([steps, masked_steps], axis=1), axis=0, return_inverse=True)
+    kind_of = kind_of.ravel()
     durations_us = np.array(
         [
             [max(1e-3, block.duration_us(own, masked, count)) for count in range(1, residents + 1)]
@@ -51,12 +60,10 @@ def dispatch(launch: Launch, gpu: Gpu, block: BlockTime, residents: int) -> Time
     timeline = Timeline(np.zeros_like(order), np.zeros_like(steps), np.zeros_like(steps), steps)
     for queue in range(queues):
         mine, sms = queue_of == queue, len(range(queue, gpu.sms, queues))
-        sm, start_us, end_us = _run(durations_us, kind_of.ravel()[mine], jitter[mine], sms)
-        timeline.sm[mine], timeline.start_us[mine], timeline.end_us[mine] = (
-            sm * queues + queue,
-            start_us,
-            end_us,
+        sm, timeline.start_us[mine], timeline.end_us[mine] = _run(
+            durations_us, kind_of[mine], jitter[mine], sms
         )
+        timeline.sm[mine] = sm * queues + queue
     return timeline
 
 
@@ -74,7 +81,7 @@ def _in_launch_order(launch: Launch) -> tuple[Floats, Floats]:
     return all_steps[order], all_masked[order]
 
 
-@njit(cache=True)
+@compiled
 def _run(durations_us: Floats, kind_of: Ints, jitter: Floats, sms: int) -> tuple[Ints, Floats, Floats]:
     """`durations_us[kind, n - 1]` is a block's time if n blocks shared its SM throughout."""
     count, residents = kind_of.size, durations_us.shape[1]

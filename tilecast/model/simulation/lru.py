@@ -3,13 +3,12 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
 from tilecast.model.launch import Launch, Operand
-from tilecast.model.simulation.dispatch import Floats, Ints, Timeline
+from tilecast.model.simulation.dispatch import Floats, Ints, Timeline, compiled
 
 MAX_VISITS = 12_000_000
 LEAST_TILE_BYTES = 16 * 1024
@@ -79,7 +78,7 @@ def _visits(operand: Operand, timeline: Timeline, tile_bytes: float) -> Visits:
     return Visits(time_us, tile, block, np.full(pieces * tiles, operand.bytes / (pieces * tiles)))
 
 
-@njit(cache=True)
+@compiled
 def _misses(
     tile: Ints, near: Ints, home: Ints, size: Floats, caches: int, capacity: float
 ) -> NDArray[np.bool_]:

@@ -46,6 +46,9 @@ class TimedLaunch(NamedTuple):
     block: BlockTime
     chip: Chip
 
+    def __repr__(self) -> str:
+        return f"<TimedLaunch: {self.launch.kernel}, {self.blocks:,} blocks, {self.time_us:.3g} us>"
+
     @property
     def waves(self) -> float:
         return self.grid.blocks / (self.occupancy.blocks_per_sm * self.gpu.sms)

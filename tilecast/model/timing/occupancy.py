@@ -1,6 +1,6 @@
 """How many blocks an SM holds at once, by the vendors' own allocation rules."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ class Limits(NamedTuple):
 
 @dataclass(frozen=True)
 class Occupancy(Result):
+    gpu: Gpu = field(compare=False)
     threads: int
     regs: int
     smem_bytes: int
@@ -45,6 +46,9 @@ class CannotLaunchError(InputError):
         super().__init__(f"cannot launch: {occupancy.reason}")
         self.occupancy = occupancy
 
+    def __reduce__(self) -> tuple[type, tuple[Occupancy]]:
+        return type(self), (self.occupancy,)
+
 
 @lru_cache(maxsize=1024)
 def occupancy_of(gpu: Gpu, threads: int, regs: int, smem_bytes: int) -> Occupancy:
@@ -59,7 +63,9 @@ def occupancy_of(gpu: Gpu, threads: int, regs: int, smem_bytes: int) -> Occupanc
     )
     blocks = min(limit for limit in limits if limit is not None)
     reason = "" if blocks else _reason(gpu, limits, threads, regs, smem_bytes)
-    return Occupancy(threads, regs, smem_bytes, limits, blocks, blocks * warps / gpu.max_warps_per_sm, reason)
+    return Occupancy(
+        gpu, threads, regs, smem_bytes, limits, blocks, blocks * warps / gpu.max_warps_per_sm, reason
+    )
 
 
 def _register_limit(gpu: Gpu, warps: int, regs: int) -> int | None:

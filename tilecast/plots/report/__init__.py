@@ -79,7 +79,7 @@ def _environment(html: bool) -> jinja2.Environment:
         "svg": _inline_svg,
         "fenced": _fenced,
     }
-    environment.globals |= {"version": __version__, "basis": contents.basis, "set_up": contents.set_up}
+    environment.globals |= {"version": __version__, "basis": contents.basis}
     return environment
 
 

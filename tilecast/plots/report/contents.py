@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from matplotlib.figure import Figure
 
 from tilecast.errors import flag, respelled
 from tilecast.explain import verdicts
+from tilecast.explain.results import RESULTS
 from tilecast.hw_profiles import Gpu
 from tilecast.plots.breakdowns import memory_budget, time_by_kind
-from tilecast.plots.frontier import LATENCIES, latency_throughput
+from tilecast.plots.frontier import Latency, latency_throughput
 from tilecast.plots.rooflines import roofline
 from tilecast.plots.rooflines.trails import Mark
 from tilecast.plots.style import shown
@@ -25,7 +26,7 @@ MODES = {
     "static": "It is prefilled together and run to its end.",
 }
 COST_LEAD = (
-    "Dollars a million output tokens. The break-even price is the most that the leader could cost an hour "
+    "Dollars per million output tokens. The break-even price is the most that the leader could cost per hour "
     "and still lead, and for each of the others the price at which it would draw level."
 )
 
@@ -42,7 +43,7 @@ class Table(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """Dollars a million output tokens, all 0 for a GPU with no price."""
+    """Dollars per million output tokens, all 0 for a GPU with no price."""
 
     choice: Choice
     likely: float
@@ -71,20 +72,15 @@ class Section:
     items: Sequence[Item] = ()
 
 
-def set_up(run: Generation) -> str:
-    return f"{run.deployment.layout} at batch {run.batch:,}"
-
-
 def basis(choice: Choice) -> str:
     """How far one GPU's figures can be trusted, in a sentence."""
-    return (
-        f"Evidence for {_name(choice)}: {choice.best.evidence} ({verdicts.EVIDENCE[choice.best.evidence]})."
-    )
+    evidence = choice.best.evidence
+    return f"Evidence for {choice.gpu.label}: {evidence} ({verdicts.EVIDENCE[evidence]})."
 
 
 def ranking(comparison: Comparison) -> Table:
     """The columns that no price changes."""
-    header = "GPU", "Set-up", "GPUs needed", "First token", "Each token", "Tokens/s a GPU", "Evidence"
+    header = "GPU", "Set-up", "GPUs needed", "TTFT", "TPOT", "Tokens/s per GPU", "Evidence"
     return Table(header, [_ranked(choice) for choice in comparison.choices])
 
 
@@ -100,26 +96,16 @@ def sections(comparison: Comparison) -> list[Section]:
     return [make(comparison) for make in makers]
 
 
-def _name(choice: Choice) -> str:
-    return choice.gpu.label
-
-
 def _ranked(choice: Choice) -> list[str]:
     run = choice.best
     times = duration(1e3 * run.ttft_ms), duration(1e3 * run.tpot_ms)
-    return [
-        _name(choice),
-        set_up(run),
-        f"{run.gpus_needed:,}",
-        *times,
-        digits(run.tokens_per_s_per_gpu),
-        run.evidence,
-    ]
+    figures = f"{run.gpus_needed:,}", *times, digits(run.tokens_per_s_per_gpu)
+    return [choice.gpu.label, choice.set_up, *figures, run.evidence]
 
 
 def _rows(comparison: Comparison) -> dict[str, Generation]:
     """Each GPU's set-up, under a name that fits beside a bar."""
-    names = [shown(_name(choice), MAX_NAME) for choice in comparison.choices]
+    names = [shown(choice.gpu.label, MAX_NAME) for choice in comparison.choices]
     if len(set(names)) < len(names):
         names = [f"{rank}. {name}" for rank, name in enumerate(names, 1)]
     return {
@@ -135,10 +121,10 @@ def _fits(comparison: Comparison) -> Section:
         memory = choice.best.memory
         fewest = min((run.deployment.gpus for run in choice.candidates), default=None)
         held = size(memory.weight_bytes), size(memory.kv_bytes)
-        rows.append([_name(choice), *held, f"{memory.max_batch:,}", f"{fewest:,}" if fewest else "more"])
+        rows.append([choice.gpu.label, *held, f"{memory.max_batch:,}", f"{fewest:,}" if fewest else "more"])
         if memory.fixes:
             fixes = respelled("; or ".join(memory.fixes), flag)
-            items.append(Item(_name(choice), f"It does not fit. What would: {fixes}."))
+            items.append(Item(choice.gpu.label, f"It does not fit. What would: {fixes}."))
     return Section(
         "fits",
         "What fits",
@@ -154,13 +140,14 @@ def _frontier(comparison: Comparison) -> Section:
     pictures = [
         Picture(
             latency.removesuffix("_ms"),
-            f"Throughput against the {what}",
+            f"Throughput against {RESULTS[latency].title}",
             latency_throughput(comparison, latency, title="", subtitle="", size=(WIDTH, 3.3)),
         )
-        for latency, what in LATENCIES.items()
+        for latency in get_args(Latency)
     ]
     tried = counted(sum(len(choice.candidates) for choice in comparison.choices), "set-up")
     lead = (
+        f"TTFT is the time to first token, and TPOT the time per output token. "
         f"A larger batch buys throughput with latency. Of the {tried} tried that fit, each line joins those "
         "that no other on its GPU beats on both. Up and to the left is better."
     )
@@ -173,7 +160,7 @@ def _time(comparison: Comparison) -> Section:
         steps = {name: getattr(run, phase) for name, run in _rows(comparison).items()}
         figure = time_by_kind(steps, title="", subtitle=what, width=WIDTH)
         pictures.append(Picture(phase, f"{what}, by kind of work", figure))
-    items = [Item(_name(choice), choice.reason) for choice in comparison.choices]
+    items = [Item(choice.gpu.label, choice.reason) for choice in comparison.choices]
     lead = "A typical step of each phase."
     if comparison.choices[0].best.mode == "serving":
         lead += " A token can take longer than a decode step, since it waits for others' prompts too."
@@ -185,7 +172,7 @@ def _rooflines(comparison: Comparison) -> Section:
     for rank, choice in enumerate(comparison.choices[:MAX_ROOFLINES], 1):
         marks = Mark(choice.best.prefill, "prefill"), Mark(choice.best.decode, "decode")
         figure = roofline(marks, title="", size=(4.3, 3.9))
-        pictures.append(Picture(f"roofline-{rank}", f"The roofline of {_name(choice)}", figure))
+        pictures.append(Picture(f"roofline-{rank}", f"The roofline of {choice.gpu.label}", figure))
     lead = (
         "Work under the slope waits for memory, and work under the flat roof for the tensor cores. "
         "A point far below both is held back by something else, such as latency or too few blocks."
@@ -208,7 +195,7 @@ def _assumptions(comparison: Comparison) -> Section:
         f"{deployment.kv_dtype} KV cache.",
         "Requests": f"{verdicts.requests_fact(run)}. {MODES[run.mode]}",
         "Software": f"{engine} fixed costs are included"
-        + f", and {duration(overhead_us)} more a step" * bool(overhead_us)
+        + f", and {duration(overhead_us)} more per step" * bool(overhead_us)
         + ".",
         "Memory": f"{deployment.memory_fraction:.0%} of each GPU's memory may be used.",
         "Speculation": (draft := run.speculation)
@@ -218,7 +205,7 @@ def _assumptions(comparison: Comparison) -> Section:
     shared = [note for note in run.notes if all(note in choice.best.notes for choice in comparison.choices)]
     facts["On every GPU"] = " ".join(shared)
     for choice in comparison.choices:
-        facts[f"On {_name(choice)}"] = " ".join(note for note in choice.best.notes if note not in shared)
+        facts[f"On {choice.gpu.label}"] = " ".join(note for note in choice.best.notes if note not in shared)
     return Section(
         "assumptions", "Assumptions", items=[Item(term, text) for term, text in facts.items() if text]
     )
@@ -230,7 +217,7 @@ def _evidence(comparison: Comparison) -> Section:
         "among the operations that hold a tenth of its time, and weaker evidence widens its range."
     )
     items = [
-        Item(_name(choice), " ".join(_grounds(choice)), " ".join(_sources(choice.gpu)))
+        Item(choice.gpu.label, " ".join(_grounds(choice)), " ".join(_sources(choice.gpu)))
         for choice in comparison.choices
     ]
     return Section("evidence", "Evidence", lead, items=items)
@@ -238,7 +225,9 @@ def _evidence(comparison: Comparison) -> Section:
 
 def _grounds(choice: Choice) -> Iterator[str]:
     run, gpu = choice.best, choice.gpu
-    which = f" That applies to: {'; '.join(run.weakest)}." * (run.evidence != "measured")
+    which = f" That applies to: {'; '.join(map(verdicts.label_of, run.weakest))}." * (
+        run.evidence != "measured"
+    )
     yield f"{run.evidence.capitalize()}: {verdicts.EVIDENCE[run.evidence]}.{which}"
     yield f"The 80% range is {run.low:.2f} to {run.high:.2f} times each predicted time."
     yield from verdicts.borrowings([gpu])

@@ -7,13 +7,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from tilecast.errors import InputError
+from tilecast.explain.remedies import gpu_of
 from tilecast.grouping import grouped
 from tilecast.hw_profiles import Gpu, GpuLike, load_gpu
 from tilecast.model.estimate import Estimate
 from tilecast.model.llm import Step
 from tilecast.plots import style
 from tilecast.plots.labels import Labeller, Spot
-from tilecast.plots.results import LEVELS, gpu_of
+from tilecast.plots.results import LEVELS
 from tilecast.plots.rooflines.ceilings import Ceilings
 from tilecast.plots.rooflines.trails import Mark, Trail, dtypes_of, trails_of
 

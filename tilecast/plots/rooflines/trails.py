@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
+from tilecast.explain.verdicts import Share, label_of, totals
 from tilecast.grouping import grouped
 from tilecast.model.estimate import Estimate
 from tilecast.model.llm import Operation, Step
 from tilecast.plots.labels import Spot
-from tilecast.plots.results import GROUPS, Total, level_bytes, totals
+from tilecast.plots.results import GROUPS, level_bytes
 from tilecast.readable import percent
 
 TERA = 1e12
@@ -27,11 +28,11 @@ class Mark(NamedTuple):
 
 
 class Dot(NamedTuple):
-    spots: dict[str, Spot]  # FLOPs a byte and TFLOP/s for each level that it uses, the farthest first
+    spots: dict[str, Spot]  # FLOPs per byte and TFLOP/s for each level that it uses, the farthest first
     note: str = ""
 
     @classmethod
-    def of(cls, work: Estimate | Step | Total, note: str = "", time_us: float | None = None) -> "Dot":
+    def of(cls, work: Estimate | Step | Share, note: str = "", time_us: float | None = None) -> "Dot":
         rate = 1e6 * work.flops / (time_us or work.time_us) / TERA
         moved = level_bytes(work.traffic)
         return cls({level: (work.flops / n, rate) for level, n in moved.items() if n >= 1}, note)
@@ -71,7 +72,7 @@ def trails_of(marks: Sequence[Mark]) -> list[Trail]:
 
 
 def dtypes_of(result: Estimate | Step) -> set[str]:
-    """Of its matrix products."""
+    """Of its GEMMs and attention."""
     estimates = [result] if isinstance(result, Estimate) else [op.estimate for op in _matrices(result)]
     return {estimate.workload.dtype for estimate in estimates}
 
@@ -100,12 +101,15 @@ def _sweeps(marks: Sequence[Mark]) -> Iterator[Trail]:
 
 def _operations(step: Step) -> Iterator[Trail]:
     """The longest first. The many element-wise passes count as one."""
-    matrices = sorted(totals(_matrices(step), attrgetter("name")), key=lambda part: -part.time_us)
-    major = [part.name for part in matrices[:MAX_OPERATIONS]]
+    major = [part.name for part in totals(_matrices(step), attrgetter("name"))[:MAX_OPERATIONS]]
 
     def name(op: Operation) -> str:
-        return op.name if op.name in major else "other " * (op.group in MATRIX_GROUPS) + GROUPS[op.group]
+        return (
+            op.name
+            if label_of(op.name) in major
+            else "other " * (op.group in MATRIX_GROUPS) + GROUPS[op.group]
+        )
 
-    for part in sorted(totals(step.operations, name), key=lambda part: -part.time_us):
+    for part in totals(step.operations, name):
         if part.flops:
             yield Trail(f"{part.name} {percent(part.time_us / step.time_us)}", part.group, [Dot.of(part)])

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tilecast.hw_profiles import Gpu
 from tilecast.model.workloads import Attention
+from tilecast.readable import in_microseconds
 from tilecast.tables.read import Row, read_rows
 from tilecast.validate.fit.solver import Case
 
@@ -17,7 +18,7 @@ STEP_WEIGHT = 2.0  # steps are few, and they are what most users ask about
 # slightly quicker element-wise kernels, so its steps are only scored.
 SECOND_HARNESS = [RECORDED / "h100-sxm" / f"{name}.csv" for name in ("attention", "gemm", "model")]
 SECOND_HARNESS_WEIGHT = 2.0
-REQUEST_TIMES = {"ttft_ms": 1e3, "tpot_ms": 1e3, "latency_s": 1e6}  # with each one's microseconds
+REQUEST_TIMES = ("ttft_ms", "tpot_ms", "latency_s")
 
 
 class Elapsed(NamedTuple):
@@ -26,7 +27,7 @@ class Elapsed(NamedTuple):
 
 def request_time(row: Row, key: str) -> tuple[Callable[[Gpu], Elapsed], float]:
     """How to predict one of a request's times, and its measurement in microseconds."""
-    unit_us = REQUEST_TIMES[key]
+    unit_us = in_microseconds(key, 1)
     return lambda gpu: Elapsed(getattr(row.predict(gpu), key) * unit_us), row.measured[key] * unit_us
 
 

@@ -8,6 +8,7 @@ from tilecast import plots
 from tilecast.errors import InputError
 from tilecast.files import read_text, write_text
 from tilecast.tables.read import read_rows
+from tilecast.tables.write import markdown_table
 from tilecast.validate.datasets.cases import RECORDED
 from tilecast.validate.fit.refit import Refit
 from tilecast.validate.scores.accuracy import Scored, coverage, scores
@@ -78,8 +79,7 @@ def _table(header: Sequence[str], rows: Sequence[Iterable[object]]) -> str:
     def cell(value: object) -> str:
         return "-" if value is None else f"{value:.1f}" if isinstance(value, float) else str(value)
 
-    lines = [header, ["---"] * len(header), *rows] if rows else []
-    return "".join(f"| {' | '.join(map(cell, line))} |\n" for line in lines)
+    return markdown_table(header, (map(cell, row) for row in rows)) + "\n" if rows else ""
 
 
 def _plot(own: Sequence[Scored], path: Path) -> None:

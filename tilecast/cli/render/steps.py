@@ -1,10 +1,8 @@
-"""The commands for one forward step of a model: decode and prefill."""
+"""One forward step of a model at the terminal, alone or beside others."""
 
 from collections.abc import Iterable
 
-from tilecast.cli.options import View, sweeps
 from tilecast.cli.render import working
-from tilecast.cli.render.respond import Page, respond
 from tilecast.cli.render.summary import (
     evidence_fact,
     memory_fact,
@@ -15,37 +13,11 @@ from tilecast.cli.render.summary import (
     time_fact,
     where,
 )
-from tilecast.cli.render.terminal import Styled, bar, print_table, say, table_width, width
+from tilecast.cli.render.terminal import GAP, INDENT, Styled, bar, column_widths, print_table, say, width
 from tilecast.explain import remedies, verdicts
 from tilecast.explain.gap import step_gap
-from tilecast.explain.remedies import Ask
 from tilecast.model.llm import Step
 from tilecast.readable import digits, duration, listed, percent
-from tilecast.tables.kinds import DECODE, PREFILL, Kind
-from tilecast.tables.sweep import Sweep
-
-COLUMNS = (
-    *("time_us", "tokens_per_s", "bound", "fits", "experts_touched", "low_us", "evidence"),
-    *("hbm_read_bytes", "ideal_us", "impl"),
-)
-
-
-@sweeps(DECODE.defaults)
-def decode(sweep: Sweep, view: View) -> None:
-    """Predict one decode step of a model, by operation.
-
-    tilecast decode llama-3.1-8b --gpu a100,h100,mi300x --batch 8 --context 4k
-    """
-    respond(_page(DECODE), sweep, view)
-
-
-@sweeps(PREFILL.defaults)
-def prefill(sweep: Sweep, view: View) -> None:
-    """Predict one prefill step of a model, by operation.
-
-    tilecast prefill llama-3.1-70b --tp 4 --context 1k..32k:x2
-    """
-    respond(_page(PREFILL), sweep, view)
 
 
 def print_operations(step: Step) -> None:
@@ -55,31 +27,26 @@ def print_operations(step: Step) -> None:
             f"{share.calls:,}",
             duration(share.time_us),
             percent(share.time_us / step.time_us),
-            share.bound or "",
+            share.bound * (share.name != verdicts.THE_REST),
             bar(share.time_us / step.time_us, 30),
         ]
         for share in verdicts.shares(step, verdicts.worth_listing([step]))
     ]
-    print_table(["operation", "calls", "time", "share", "bound", ""], rows, working.INDENT)
+    print_table(["operation", "calls", "time", "share", "bound", ""], rows, INDENT)
 
 
-def _page(kind: Kind) -> Page:
-    return Page(kind, COLUMNS, _show, _explain, _side_by_side)
-
-
-def _show(ask: Ask) -> None:
-    step: Step = ask()
+def show(step: Step) -> None:
     opening = (
         f"A {step.phase} step of {step.deployment.model.name} on {where(step.deployment)} takes "
         f"{duration(step.time_us)}, {digits(step.tokens_per_s)} tokens/s"
     )
-    say_verdict(opening, verdicts.step_cause(step), remedies.step_remedy(ask, step), step.fits)
+    say_verdict(opening, verdicts.step_cause(step), remedies.step_remedy(step), step.fits)
     say()
     print_operations(step)
     say()
     print_facts(
         set_up=set_up_fact(step.deployment, f"batch {step.batch:,}", f"context {step.context:,}", step.impl),
-        experts=f"a GPU reads {touched:.3g} in each layer, on average"
+        experts=f"a GPU reads {touched:.3g} per layer, on average"
         if (touched := verdicts.experts_touched(step))
         else "",
         time=time_fact(step),
@@ -89,16 +56,14 @@ def _show(ask: Ask) -> None:
     )
 
 
-def _explain(ask: Ask) -> None:
-    step: Step = ask()
+def explain(step: Step) -> None:
     working.step_launches(step)
     working.resources(step.busy_us, step.traffic, step.time_us)
     working.gap(step_gap(step))
-    working.doublings(ask, step.deployment.gpu)
+    working.doublings(step)
 
 
-def _side_by_side(asks: dict[str, Ask]) -> None:
-    steps: dict[str, Step] = {label: ask() for label, ask in asks.items()}
+def side_by_side(steps: dict[str, Step]) -> None:
     names = verdicts.worth_listing(steps.values())
     rows = {name: [name] for name in (*names, verdicts.THE_REST)}
     for step in steps.values():
@@ -110,7 +75,7 @@ def _side_by_side(asks: dict[str, Ask]) -> None:
             )
     header = ["where the time goes", *(title for label in steps for title in (label, ""))]
     filled = [row for row in rows.values() if set(row[1:]) != {"-", ""}]
-    if table_width(header, filled) <= width():
+    if sum(column_widths(header, filled)) <= width() + len(GAP):
         say()
         print_table(header, filled)
     _print_doubts(steps.values())
@@ -121,7 +86,9 @@ def _print_doubts(steps: Iterable[Step]) -> None:
     gpus: dict[str, dict[str, None]] = {}
     for step in steps:
         if step.evidence == "extrapolated" and not step.deployment.gpu.overrides:
-            gpus.setdefault(step.deployment.gpu.name, {}).update(dict.fromkeys(step.weakest))
+            gpus.setdefault(step.deployment.gpu.label, {}).update(
+                dict.fromkeys(map(verdicts.label_of, step.weakest))
+            )
     if gpus:
         say()
     for name, operations in gpus.items():

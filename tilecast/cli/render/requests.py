@@ -1,9 +1,7 @@
-"""`generate`: whole requests, from the prompt to the last token."""
+"""Whole requests at the terminal, from the prompt to the last token."""
 
-from tilecast.cli.commands.steps import print_operations
-from tilecast.cli.options import View, sweeps
 from tilecast.cli.render import working
-from tilecast.cli.render.respond import Page, respond
+from tilecast.cli.render.steps import print_operations
 from tilecast.cli.render.summary import (
     evidence_fact,
     memory_fact,
@@ -15,27 +13,8 @@ from tilecast.cli.render.summary import (
 from tilecast.cli.render.terminal import say
 from tilecast.explain import remedies, verdicts
 from tilecast.explain.gap import step_gap
-from tilecast.explain.remedies import Ask
 from tilecast.readable import counted, digits, dollars, duration, percent, span
 from tilecast.serving import Generation, Speculation
-from tilecast.tables.kinds import REQUESTS
-from tilecast.tables.sweep import Sweep
-
-COLUMNS = (
-    *("tokens_per_s", "ttft_ms", "tpot_ms", "cost_per_mtok", "gpus_needed", "fits"),
-    *("speedup", "best_draft_len", "break_even_acceptance", "verify_bound"),
-    *("max_gap_ms", "bound", "evidence", "latency_s"),
-)
-
-
-@sweeps(REQUESTS.defaults)
-def generate(sweep: Sweep, view: View) -> None:
-    """Predict whole requests: time to first token, time a token, and throughput.
-
-    tilecast generate llama-3.1-8b --batch 1..64:x4 --input-len 2k --output-len 256
-    """
-    columns = [key for key in COLUMNS if key != "gpus_needed" or "users" in sweep.axes]
-    respond(Page(REQUESTS, columns, _show, _explain), sweep, view)
 
 
 def print_steps(run: Generation) -> None:
@@ -48,21 +27,21 @@ def print_steps(run: Generation) -> None:
         print_operations(step)
 
 
-def _show(ask: Ask) -> None:
-    run: Generation = ask()
+def show(run: Generation) -> None:
     opening = (
-        f"{run.deployment.model.name} on {where(run.deployment)} gives the first token in "
-        f"{duration(1e3 * run.ttft_ms)} and then one every {duration(1e3 * run.tpot_ms)}"
+        f"{run.deployment.model.name} on {where(run.deployment)} has a time to first token (TTFT) of "
+        f"{duration(1e3 * run.ttft_ms)} and a time per output token (TPOT) of {duration(1e3 * run.tpot_ms)}"
     )
-    say_verdict(opening, verdicts.request_cause(run), remedies.step_remedy(ask, run), run.fits)
+    say_verdict(opening, verdicts.request_cause(run), remedies.step_remedy(run), run.fits)
     say()
     overhead = f"; {duration(1e3 * run.overhead_ms)} of each step is fixed costs" * bool(run.overhead_ms)
     print_facts(
         requests=verdicts.requests_fact(run),
         set_up=set_up_fact(run.deployment, f"batch {run.batch:,}", run.decode.impl),
-        first_token=_ranged(run, run.ttft_ms),
-        each_token=f"{_ranged(run, run.tpot_ms)}; worst gap {duration(1e3 * run.max_gap_ms)}{overhead}",
-        request=_ranged(run, 1e3 * run.latency_s),
+        TTFT=_ranged(run, run.ttft_ms),
+        TPOT=_ranged(run, run.tpot_ms) + overhead,
+        ITL=f"at most {duration(1e3 * run.max_gap_ms)} between two tokens",
+        latency=_ranged(run, 1e3 * run.latency_s),
         throughput=_throughput_fact(run),
         speculation=_speculation_fact(run.speculation) if run.speculation else "",
         memory=memory_fact(run.memory),
@@ -70,12 +49,11 @@ def _show(ask: Ask) -> None:
     )
 
 
-def _explain(ask: Ask) -> None:
-    run: Generation = ask()
+def explain(run: Generation) -> None:
     print_steps(run)
     working.gap(step_gap(run.prefill), "the prefill step")
     working.gap(step_gap(run.decode), "the decode step")
-    working.doublings(ask, run.deployment.gpu)
+    working.doublings(run)
 
 
 def _ranged(run: Generation, time_ms: float) -> str:
@@ -86,9 +64,9 @@ def _ranged(run: Generation, time_ms: float) -> str:
 def _throughput_fact(run: Generation) -> str:
     facts = [f"{digits(run.tokens_per_s)} output tokens/s"]
     if run.deployment.gpus > 1:
-        facts.append(f"{digits(run.tokens_per_s_per_gpu)} a GPU")
+        facts.append(f"{digits(run.tokens_per_s_per_gpu)} per GPU")
     if run.cost_per_mtok is not None:
-        facts.append(f"{dollars(run.cost_per_mtok)} a million")
+        facts.append(f"{dollars(run.cost_per_mtok)} per million output tokens")
     if run.users:
         facts.append(f"{counted(run.gpus_needed, 'GPU')} for {counted(run.users, 'user')}")
     return "; ".join(facts)
@@ -98,7 +76,7 @@ def _speculation_fact(spec: Speculation) -> str:
     break_even = spec.break_even_acceptance
     pays = "never pays" if break_even is None else f"pays from an acceptance of {percent(break_even)}"
     return (
-        f"{spec.speedup:.2f} times the speed of plain decode. Drafting {spec.draft_len} with {spec.draft} "
+        f"{spec.speedup:.2f}x the speed of plain decode. Drafting {spec.draft_len} with {spec.draft} "
         f"({duration(1e3 * spec.draft_ms)}) and verifying them ({duration(1e3 * spec.verify_ms)}) yields "
         f"{spec.tokens_per_step:.2f} tokens; a plain step takes {duration(1e3 * spec.plain_ms)}. "
         f"This length {pays}; the best length is {spec.best_draft_len}."

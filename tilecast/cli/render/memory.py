@@ -1,30 +1,12 @@
-"""`memory`: whether a model fits, and with how much to spare."""
+"""Whether a model fits, and with how much to spare, at the terminal."""
 
-from tilecast.cli.options import View, sweeps
-from tilecast.cli.render.respond import Page, respond
 from tilecast.cli.render.summary import fixes, print_facts, set_up_fact, where
-from tilecast.cli.render.terminal import Styled, bar, print_table, say
-from tilecast.cli.render.working import INDENT
-from tilecast.explain.remedies import Ask
+from tilecast.cli.render.terminal import INDENT, Styled, bar, print_table, say
 from tilecast.model.llm import Memory
 from tilecast.readable import counted, parameters, percent, size
-from tilecast.tables.kinds import MEMORY
-from tilecast.tables.sweep import Sweep
-
-COLUMNS = ("max_batch", "fits", "max_context", "weight_bytes", "kv_bytes", "free_bytes", "token_capacity")
 
 
-@sweeps(MEMORY.defaults)
-def memory(sweep: Sweep, view: View) -> None:
-    """Say whether a model fits, and the largest batch and context that do.
-
-    tilecast memory llama-3.1-70b --tp 2,4,8 --batch 32 --context 8k
-    """
-    respond(Page(MEMORY, COLUMNS, _show), sweep, view)
-
-
-def _show(ask: Ask) -> None:
-    held: Memory = ask()
+def show(held: Memory) -> None:
     deployment = held.deployment
     say(_verdict(held), style="bold")
     say()
@@ -33,7 +15,7 @@ def _show(ask: Ask) -> None:
     print_facts(
         set_up=set_up_fact(deployment, f"batch {held.batch:,}", f"context {held.context:,}"),
         model=f"{parameters(held.parameters)} parameters, {deployment.model.summary}",
-        cache=f"{size(held.kv_space_bytes)} of space at {held.kv_bytes_per_token:,.0f} B a token "
+        cache=f"{size(held.kv_space_bytes)} of space at {held.kv_bytes_per_token:,.0f} B per token "
         f"holds {counted(held.token_capacity, 'token')}",
         to_fit=fixes(held),
     )
@@ -41,7 +23,7 @@ def _show(ask: Ask) -> None:
 
 def _verdict(held: Memory) -> str:
     name, gpus = held.deployment.model.name, where(held.deployment)
-    each = " on each GPU" * (held.deployment.gpus > 1)
+    each = " per GPU" * (held.deployment.gpus > 1)
     if held.fits:
         limit = held.deployment.model.max_context
         beyond = f" (the model's own limit is {limit:,})" * (0 < limit < held.max_context)

@@ -1,4 +1,4 @@
-"""Lists and ranges: 1,8,32 and 10..49 and 1k..128k:x2."""
+"""Several values as people type them: lists, ranges such as 1k..128k:x2, uneven batches and prices."""
 
 import math
 import re
@@ -7,10 +7,11 @@ from itertools import count, islice, takewhile
 from typing import TypeVar
 
 from tilecast.errors import InputError
-from tilecast.tables.values import parse_number, parse_whole
+from tilecast.model.inputs.values import parse_number, parse_whole
 
 MAX_POINTS = 100_000
 MAX_SEQUENCES = 2**20
+ANY_GPU = ""
 
 _TIMES = re.compile(r"[x*\N{MULTIPLICATION SIGN}]", re.IGNORECASE)
 Number = TypeVar("Number", int, float)
@@ -53,6 +54,23 @@ def parse_lengths(text: str) -> tuple[int, ...]:
             raise InputError(f"{item[:80]!r}: a batch holds 1 to {MAX_SEQUENCES:,} sequences of each length")
         lengths += [parse_whole(length)] * copies
     return tuple(lengths)
+
+
+def parse_prices(text: str) -> dict[str, float]:
+    """Dollars per hour by GPU name. A number alone is the price of ANY_GPU."""
+    prices, items = {}, items_of(text)
+    for item in items:
+        gpu, equals, dollars = item.rpartition("=")
+        if len(items) > 1 and not equals:
+            raise InputError(f"{item[:80]!r} is not GPU=DOLLARS_PER_HOUR, as in a100=1.5,h100=3")
+        prices[gpu.strip()] = parse_price(dollars)
+    return prices
+
+
+def parse_price(text: str) -> float:
+    if (dollars := parse_number(text.strip().removeprefix("$"))) <= 0:
+        raise InputError(f"a price must be above 0, not {text.strip()}")
+    return dollars
 
 
 def _range(text: str, parse: Callable[[str], Number]) -> Iterator[Number]:

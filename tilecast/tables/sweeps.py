@@ -8,13 +8,14 @@ from functools import lru_cache
 from itertools import chain, product
 from typing import Any, NamedTuple
 
-from tilecast.errors import InputError, unknown
+from tilecast.errors import InputError, named, unknown
 from tilecast.hw_profiles import Gpu, load_gpu
 from tilecast.hw_profiles.figures import DIMENSIONS
-from tilecast.tables.ranges import MAX_POINTS, capped, items_of, parse_numbers
-from tilecast.tables.values import parse_number, parse_whole
+from tilecast.model.inputs import ARGUMENTS
+from tilecast.model.inputs.ranges import MAX_POINTS, capped, items_of, parse_numbers
+from tilecast.model.inputs.values import parse_number, parse_whole
 
-Axes = Mapping[str, Sequence[Any]]
+DEFAULT_GPU = "h100"
 
 
 class Point(NamedTuple):
@@ -28,10 +29,10 @@ class Point(NamedTuple):
 class Sweep:
     """Values by name: of an input, of `gpu`, or of a GPU's figure. The first name changes slowest."""
 
-    axes: Axes
+    axes: Mapping[str, Sequence[Any]]
 
     def __post_init__(self) -> None:
-        if (points := math.prod(map(len, self.axes.values()))) > MAX_POINTS:
+        if (points := self.__len__()) > MAX_POINTS:
             flags = " x ".join(f"{len(self.axes[name]):,} {_quoted(name)}" for name in self.varying)
             raise InputError(f"{flags} make {points:,} points, over the limit of {MAX_POINTS:,}")
 
@@ -65,11 +66,32 @@ def overridden(gpu: Gpu, changes: tuple[tuple[str, str], ...]) -> Gpu:
     try:
         return load_gpu(gpu, dict(changes))
     except InputError as error:
-        raise InputError(f"`set`: {error}") from None
+        raise named("set", error) from None
 
 
-def parse_gpus(text: str) -> list[Gpu]:
-    return [load_gpu(name) for name in items_of(text)]
+def sweep_of(given: Mapping[str, Any]) -> Sweep:
+    """From flags' texts or Python's values. An input that is None has no axis."""
+    axes: dict[str, Any] = {}
+    for name, values in given.items():
+        try:
+            if values is None:
+                continue
+            if name in ARGUMENTS:
+                axes[name] = ARGUMENTS[name].take_all(values)
+            elif name in DIMENSIONS or isinstance(values, Mapping):
+                figures = {name: values} if name in DIMENSIONS else values
+                axes |= parse_overrides(f"{key}={text}" for key in figures for text in _texts(figures[key]))
+            elif name == "set":
+                axes |= parse_overrides(_texts(values))
+            else:
+                raise TypeError(f"unexpected keyword argument {name!r}")
+        except InputError as error:
+            raise named(name, error) from None
+    return Sweep(axes)
+
+
+def _texts(values: Any) -> Iterable[str]:
+    return map(str, values if isinstance(values, Iterable) and not isinstance(values, str) else [values])
 
 
 def parse_overrides(texts: Iterable[str]) -> dict[str, list[str]]:

@@ -50,10 +50,6 @@ def parse_switch(text: str) -> bool:
         raise _not(text, "true or false (or 1 or 0)") from None
 
 
-def parse_keyword(text: str) -> str:
-    return text.strip().lower()
-
-
 def _split(text: str, wanted: str) -> tuple[Decimal, str]:
     """The number that a value starts with, and the unit after it in lower case."""
     match = len(text) <= MAX_VALUE_CHARS and _NUMBER.fullmatch(text.strip().lower())

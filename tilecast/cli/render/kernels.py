@@ -1,0 +1,88 @@
+"""One kernel call, or one block's occupancy, at the terminal."""
+
+from dataclasses import fields
+from typing import Any, cast
+
+from tilecast.cli.render import working
+from tilecast.cli.render.columns import label
+from tilecast.cli.render.summary import (
+    evidence_fact,
+    print_facts,
+    rate_fact,
+    say_verdict,
+    time_fact,
+    traffic_fact,
+)
+from tilecast.cli.render.terminal import say
+from tilecast.explain import remedies, verdicts
+from tilecast.model.estimate import Estimate
+from tilecast.model.timing.core import TimedLaunch
+from tilecast.model.timing.occupancy import Occupancy
+from tilecast.model.workloads import Attention, Gemm
+from tilecast.readable import counted, duration, listed, size
+
+LIMITS = {"warps": "warp slots", "regs": "registers", "smem": "shared memory", "blocks": "block slots"}
+
+
+def show(estimate: Estimate) -> None:
+    name, shape = described(estimate)
+    opening = f"{name} on {estimate.gpu.label} takes {duration(estimate.time_us)}"
+    say_verdict(opening, verdicts.cause(estimate), remedies.remedy(estimate))
+    say()
+    print_facts(
+        shape=shape,
+        time=time_fact(estimate),
+        rate=rate_fact(estimate),
+        launch=_launch_fact(estimate.main),
+        traffic=traffic_fact(estimate.traffic),
+        evidence=evidence_fact(estimate.evidence),
+    )
+
+
+def _launch_fact(main: TimedLaunch) -> str:
+    splits = f" ({main.launch.splits} splits)" if main.launch.splits > 1 else ""
+    grid = f"{counted(main.blocks, 'block')}{splits} of {main.launch.threads} threads"
+    held = (
+        f"{counted(main.occupancy.blocks_per_sm, 'block')} per SM, {main.occupancy.occupancy:.1%} occupancy"
+    )
+    return f"{grid} in {main.waves:,.2f} waves; {held}"
+
+
+def described(estimate: Estimate) -> tuple[str, str]:
+    """What ran, and its shape."""
+    work = estimate.workload
+    if not isinstance(work, Attention):
+        sizes = {field.name: getattr(work, field.name) for field in fields(cast(Any, work))}
+        kind = "GEMM" if isinstance(work, Gemm) else "call"
+        return f"This {estimate.impl} {kind}", label(sizes, list(sizes))
+    parts = (
+        f"batch {work.batch:,}",
+        f"{work.q_heads}/{work.kv_heads} heads of {work.head_dim}"
+        + f"/{work.v_head_dim}" * (work.v_head_dim != work.head_dim),
+        "up to " * (work.tokens < work.batch * work.q_len) + counted(work.q_len, "new token"),
+        "up to " * (len(work.sequences) > 1) + counted(work.kv_len, "key"),
+        f"window {work.window:,}" if work.window else "causal" * work.causal,
+        work.dtype + f" with its cache in {work.kv_dtype}" * (work.kv_dtype != work.dtype),
+    )
+    return f"This {estimate.impl} {work.phase}", ", ".join(filter(None, parts))
+
+
+def show_occupancy(block: Occupancy) -> None:
+    gpu = block.gpu
+    if block.blocks_per_sm:
+        limits = listed([LIMITS[limit] for limit in block.limiter.split("+")])
+        held = f"holds {counted(block.blocks_per_sm, 'block')}, {block.occupancy:.1%} of its warps"
+        say(f"An SM of {gpu.label} {held}, limited by {limits}{_one_more(block)}.", style="bold")
+    else:
+        say(f"This cannot launch on {gpu.label}: {block.reason}.", style="bold")
+    say()
+    working.limits(block)
+
+
+def _one_more(block: Occupancy) -> str:
+    roomier = remedies.room_for_one_more(block)
+    if roomier is None:
+        return ""
+    savings = [f"{roomier.regs} registers"] * (roomier.regs != block.regs)
+    savings += [f"{size(roomier.smem_bytes)} of shared memory"] * (roomier.smem_bytes != block.smem_bytes)
+    return f"; with {listed(savings)} it would hold {roomier.blocks_per_sm}"
