@@ -185,3 +185,8 @@ def test_results_and_errors_pickle_across_processes():
     rows, error = pickle.loads(ran.stdout)
     assert rows == [result.to_dict() for result in results[:-2]]
     assert (str(error), error.occupancy) == (str(refusal.value), refusal.value.occupancy)
+
+
+def test_a_headlines_name_for_a_gpu_loads_it():
+    gpus = [*map(tilecast.load_gpu, tilecast.gpu_names())]
+    assert [tilecast.load_gpu(gpu.label) for gpu in gpus] == gpus

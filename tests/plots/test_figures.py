@@ -40,7 +40,7 @@ def test_one_varying_number_draws_each_gpus_line_in_its_band(drawn):
     band = axes.collections[0].get_paths()[0].vertices[:, 1]
     assert (band.min(), band.max()) == pytest.approx((steps[0].low_us / 1000, steps[-1].high_us / 1000))
     # 256 sequences of 4,096 tokens at 128 KiB a token are 128 GiB, more than either GPU has.
-    assert {"a100-sxm-80gb", "h100-sxm", "80% range", "does not fit in memory"} <= set(texts(figure))
+    assert {"A100 SXM 80 GB", "H100 SXM", "80% range", "does not fit in memory"} <= set(texts(figure))
 
 
 def test_the_band_of_a_rate_is_the_inverse_of_its_times(drawn):

@@ -58,14 +58,14 @@ def ranking(page):
 
 
 def names(comparison):
-    return [choice.gpu.name for choice in comparison.choices]
+    return [choice.gpu.label for choice in comparison.choices]
 
 
 def test_the_page_agrees_with_compare(browser, report):
     comparison = tilecast.compare("llama-3.1-70b", price=PRICES, **QUESTION)
     assert report.stat().st_size < 2e6
     with opened(browser, report) as page:
-        assert page.inner_text("#winner") == comparison.winner.gpu.name
+        assert page.inner_text("#winner") == comparison.winner.gpu.label
         assert ranking(page) == names(comparison)
         costs = [float(cell.lstrip("$")) for cell in page.locator("#ranking .cost").all_inner_texts()]
         assert costs == pytest.approx([choice.best.cost_per_mtok for choice in comparison.choices], abs=0.005)
@@ -81,9 +81,10 @@ def test_a_changed_price_gives_the_page_that_compare_would(browser, report, tmp_
     monkeypatch.setattr(contents, "sections", lambda _: [])
     with opened(browser, report) as page:
         winner, *_, last = ranking(page)
+        last = tilecast.load_gpu(last).name
         set_price(page, last, 0.05)
         comparison = tilecast.compare("llama-3.1-70b", price=PRICES | {last: 0.05}, **QUESTION)
-        assert page.inner_text("#winner") == comparison.winner.gpu.name != winner
+        assert page.inner_text("#winner") == comparison.winner.gpu.label != winner
         assert "have been changed" in page.inner_text("#reproduce")
         plots.write_report(comparison, tmp_path / "fresh.html")
         with opened(browser, tmp_path / "fresh.html") as fresh:
@@ -96,7 +97,7 @@ def test_without_a_sound_price_it_ranks_by_throughput_until_one_is_back(browser,
     with opened(browser, report) as page:
         before = [page.inner_text(part) for part in PRICED_PARTS]
         set_price(page, "mi300x", price)
-        rates = page.locator('#ranking [data-label="Tokens/s a GPU"]').all_inner_texts()
+        rates = page.locator('#ranking [data-label="Tokens/s per GPU"]').all_inner_texts()
         assert rates == sorted(rates, key=lambda rate: -float(rate.replace(",", "")))
         assert "by throughput" in page.inner_text("#ranking .lead")
         set_price(page, "mi300x", 2.5)

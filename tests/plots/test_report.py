@@ -44,7 +44,8 @@ def test_markdown_agrees_with_compare_and_keeps_names_as_text(tmp_path, capsys, 
     first_cell = texts.index("Targets") + 1
     for rank, record in enumerate(json.loads(capsys.readouterr().out)):
         row = texts[first_cell + 9 * rank :]
-        assert row[:2] == [record["gpu"], f"TP 1 at batch {record['batch']}"]
+        label = "A100 SXM 80 GB" if record["gpu"] == "a100-sxm-80gb" else name
+        assert row[:2] == [label, f"TP 1 at batch {record['batch']}"]
         assert float(row[7].lstrip("$")) == pytest.approx(record["cost_per_mtok"], abs=0.005)
     assert name in texts
 

@@ -48,7 +48,7 @@ def test_with_no_flags_it_draws_the_ladder_from_unfused_to_fa3(drawn):
 def test_each_gpu_has_a_panel_with_the_variants_that_it_runs(drawn, awkward_gpu):
     path, name = awkward_gpu
     figure = drawn("roofline --batch 8 --kv-heads 8 --gpu", f"a100,mi300x,b200,{path}")
-    assert [axes.get_title("left") for axes in figure.axes] == ["a100-sxm-80gb", "mi300x", "b200", name]
+    assert [axes.get_title("left") for axes in figure.axes] == ["A100 SXM 80 GB", "MI300X", "B200", name]
     assert {"ck", "aiter"} <= labels(figure.axes[1]).keys()
     assert "fa4" in labels(figure.axes[2])
 
@@ -56,15 +56,15 @@ def test_each_gpu_has_a_panel_with_the_variants_that_it_runs(drawn, awkward_gpu)
 def test_a_step_shows_each_operation(drawn):
     [axes] = drawn("roofline llama-3.1-8b --batch 4").axes
     named = {text.rpartition(" ")[0]: spot for text, spot in labels(axes).items()}
-    assert named.keys() >= {"attention", "QKV projection", "down projection", "head", "element-wise"}
+    assert named.keys() >= {"attention", "QKV projection", "down projection", "LM head", "element-wise"}
     # Each 2-byte weight does 2 FLOPs for each of 4 tokens.
-    assert named["head"][0] == pytest.approx(4, rel=0.02)
+    assert named["LM head"][0] == pytest.approx(4, rel=0.02)
 
 
 def test_a_crowded_step_keeps_its_labels_apart(drawn):
     [axes] = drawn("roofline deepseek-v3 --tp 8 --phase prefill").axes
     assert {text.partition(":")[0] for text in labels(axes)} >= {"fp8", "bf16"}
-    assert any(text.startswith("other matmuls") for text in labels(axes))
+    assert any(text.startswith("other GEMMs") for text in labels(axes))
 
 
 def test_a_sweep_is_a_trail_in_order(drawn):
@@ -84,7 +84,7 @@ def test_measured_rows_are_drawn_at_their_own_time(drawn, tmp_path):
     [ring] = [line for line in axes.lines if line.get_markerfacecolor() == "none"]
     # 4 x 8 heads x 1,024^2 x 128 = 4.295 GFLOP in 100 us.
     assert list(ring.get_ydata()) == pytest.approx([42.95], rel=1e-3)
-    assert axes.get_title("left") == "a100-sxm-80gb"
+    assert axes.get_title("left") == "A100 SXM 80 GB"
     assert "fa2 measured" in legend(figure)
 
 
@@ -95,7 +95,7 @@ def test_measured_rows_are_drawn_at_their_own_time(drawn, tmp_path):
         ("--tp 2", "--tp is for a whole model"),
         ("--phase prefill --block-n 1024", "cannot launch"),
         ("--batch 1..100 --kv-len 1..100", "up to 5,000 points"),
-        ("--gpu h100 --measured {table}", "no row of arithmetic with a time_us on h100-sxm"),
+        ("--gpu h100 --measured {table}", "no row of arithmetic with a time_us on H100 SXM"),
         ("--gpu mi300x --measured {table}", "line 2: impl fa3 does not run"),
     ],
 )

@@ -13,10 +13,13 @@ NO_OUTPUT, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 def main() -> NoReturn:
     usual = signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED))  # nothing needs tidying yet
+    gc.disable()  # what the imports make is never garbage, and scanning it is a tenth of a short run
+    import tilecast.cli.render.respond  # noqa: F401, since every command needs it
     from tilecast.cli.app import run
 
     signal.signal(signal.SIGINT, usual)
-    gc.freeze()  # what is imported by now is never garbage, and scanning it at exit is a tenth of a short run
+    gc.freeze()
+    gc.enable()
     sys.stderr = sys.stderr or io.StringIO()
     if sys.stdout is None:
         sys.exit("error: standard output is closed")

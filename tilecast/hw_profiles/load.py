@@ -69,7 +69,11 @@ def gpu_names() -> tuple[str, ...]:
 
 @lru_cache(maxsize=256)
 def _builtin_name(text: str) -> str | None:
-    name = "-".join(word for word in re.split(r"[\s_-]+", text.strip().lower()) if word not in _BRANDS)
+    name = "-".join(
+        word
+        for word in re.split(r"[\s_-]+", text.strip().lower().replace(" gb", "gb"))
+        if word not in _BRANDS
+    )
     return name if name in gpu_names() else _ALIASES.get(name)
 
 

@@ -52,6 +52,8 @@ def draw(kind: Kind, answers: Sequence[Answer], varying: Sequence[str], view: Vi
         results = {label(one.record, varying): kind.ask(one.point) for one in answered}
         figure = _parts(plot, results, heading, subtitle)
     else:
+        if any(plot in names for names in FIGURES.values()):
+            raise InputError(f"`plot` cannot draw {plot} here; choose from {', '.join([*figures, 'a key'])}")
         keys = [key for key in kind.results if any(type(one.record[key]) in (int, float) for one in answered)]
         figure = _sweep(key_named(plot, [*figures, *keys], "plot"), answers, varying, heading, subtitle)
     plots.save(figure, view.output)

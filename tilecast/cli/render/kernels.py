@@ -1,7 +1,6 @@
 """One kernel call, or one block's occupancy, at the terminal."""
 
-from dataclasses import fields
-from typing import Any, cast
+from inspect import signature
 
 from tilecast.cli.render import working
 from tilecast.cli.render.columns import label
@@ -52,7 +51,7 @@ def described(estimate: Estimate) -> tuple[str, str]:
     """What ran, and its shape."""
     work = estimate.workload
     if not isinstance(work, Attention):
-        sizes = {field.name: getattr(work, field.name) for field in fields(cast(Any, work))}
+        sizes = {name: getattr(work, name) for name in signature(type(work)).parameters}
         kind = "GEMM" if isinstance(work, Gemm) else "call"
         return f"This {estimate.impl} {kind}", label(sizes, list(sizes))
     parts = (

@@ -16,7 +16,7 @@ UNSTATED_KV_DTYPES = {"aic-serving": "bf16"}
 
 
 def request_cases(folder: Path) -> Iterator[Case]:
-    """The folder's end_to_end.csv: a serving row's time a token, and a static row's latency."""
+    """The folder's end_to_end.csv: a serving row's TPOT, and a static row's latency."""
     if (path := folder / "end_to_end.csv").is_file():
         for row in read_rows(path):
             if row.gpu and row.measured.keys() & {"tpot_ms", "latency_s"}:
@@ -27,7 +27,7 @@ def _case(row: Row, gpu: Gpu) -> Case:
     source = row.cells["source"]
     if kv_dtype := UNSTATED_KV_DTYPES.get(source):
         row = replace(row, arguments={"kv_dtype": kv_dtype, **row.arguments})
-    key, title = ("tpot_ms", "time a token") if "tpot_ms" in row.measured else ("latency_s", "latency")
+    key, title = ("tpot_ms", "TPOT") if "tpot_ms" in row.measured else ("latency_s", "latency")
     # An engine whose cache overflows runs fewer requests at once than the row says.
     fitted = source not in SUPERSEDED and row.predict(gpu).fits
     fold = f"{row.arguments['batch']:06}"
