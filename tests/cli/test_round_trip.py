@@ -149,3 +149,10 @@ def test_a_spreadsheet_may_respell_the_settled_cells(tilecast):
     with Path("t.csv").open("w", newline="") as file:
         csv.writer(file, delimiter=";").writerows([row, respelt.values()])
     assert tilecast.json("predict t.csv")[0]["time_us"] == float(row["time_us"])
+
+
+def test_the_column_may_be_retitled_but_not_garbled(tilecast):
+    text = tilecast("decode gpt-oss-20b --format csv").out
+    assert answers(read_back(tilecast, text.replace("settled_inputs", "Settled Inputs"))) == answers(text)
+    Path("t.csv").write_text(text.replace("weight_dtype=", "**weight_dtype="))
+    assert "column settled_inputs: '**weight_dtype' is no input" in tilecast.refusal("predict t.csv")

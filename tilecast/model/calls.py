@@ -55,7 +55,7 @@ def attention(
     cache: str = DEFAULTS["cache"],
     **options: Unpack[Tiles],
 ) -> Estimate:
-    """One attention call. `q_lens` and `kv_lens` give each sequence its own new tokens and keys."""
+    """Predict one attention call. `q_lens` and `kv_lens` give each sequence its own new tokens and keys."""
     sequences = read_sequences(batch, q_len, kv_len, q_lens, kv_lens, packed=phase in ("prefill", "backward"))
     workload = Attention(
         sequences,
@@ -122,7 +122,7 @@ def gemm(
     impl: str | None = None,
     cache: str = DEFAULTS["cache"],
 ) -> Estimate:
-    """One GEMM of an m x k activation and an n x k weight."""
+    """Predict one GEMM of an m x k activation and an n x k weight."""
     workload = Gemm(m, n, k, dtype, weight_dtype or dtype)
     return predict(workload, load_gpu(gpu), KernelChoice(impl), cache == "warm")
 
@@ -159,5 +159,5 @@ def collective(*, gpu: GpuLike, op: str, gpus: int, bytes: int, impl: str | None
 
 @declared()
 def occupancy(*, gpu: GpuLike, threads: int, regs: int = 0, smem_bytes: int = 0) -> Occupancy:
-    """Resident blocks per SM, and what limits them. With no `regs`, registers set no limit."""
+    """Count the blocks that an SM holds at once, and say what limits them."""
     return occupancy_of(load_gpu(gpu), threads, regs, smem_bytes)

@@ -45,7 +45,7 @@ class CompareOptions(Software, Fleet, total=False):
 
 @declared()
 def generate(model: ModelLike, *, gpu: GpuLike, **options: Unpack[GenerateOptions]) -> Generation:
-    """Whole requests: their TTFT, TPOT and throughput."""
+    """Predict whole requests: time to first token (TTFT), time per output token (TPOT) and throughput."""
     given: dict[str, Any] = {"batch": DEFAULTS["batch"], **options}
     server = Server(deploy(model, gpu, **_among(Options, given)), read_requests(**_among(Serving, given)))
     return replace(server.run(given["batch"]), price=_price(given, load_gpu(gpu)), users=given.get("users"))

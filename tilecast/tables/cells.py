@@ -12,6 +12,7 @@ from tilecast.model.inputs import INPUTS, forms
 from tilecast.model.inputs.values import parse_number
 from tilecast.model.llm import load_model
 from tilecast.readable import MICROSECONDS, in_microseconds
+from tilecast.tables import settled
 from tilecast.tables.dialect import NUMBER, Marks, column_name, plain_number
 from tilecast.tables.kinds import KINDS, Kind
 from tilecast.tables.sweeps import parse_overrides
@@ -115,7 +116,7 @@ def _column(title: str, name: str, kind: Kind, names: Collection[str]) -> Column
         return Column(title, f"earlier_{name}", "other")
     if (result := name.removeprefix("measured_")) in kind.results:
         return Column(title, result, "measured")
-    return Column(title, title, "other")
+    return Column(title, name if name == settled.COLUMN else title, "other")
 
 
 def _time(column: Column, text: str, marks: Marks) -> float:

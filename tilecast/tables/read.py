@@ -58,7 +58,6 @@ class Table:
             self.kind = kind_of(self._titles)
             self.columns = columns_of(self._titles, self.kind)
             sample = list(islice(rows, SAMPLE_ROWS))
-        self._read = {column.name: column for column in self.columns if column.role != "other"}
         self._rows = chain(sample, rows)
         numeric = [i for i, column in enumerate(self.columns) if column.holds_numbers]
         numbers = (cells[i] for _, cells in sample for i in numeric if i < len(cells))
@@ -92,12 +91,15 @@ class Table:
             errors.append(f"{len(cells)} cells under {width} columns; quote a cell that holds the delimiter")
         texts = dict(zip_longest((column.name for column in self.columns), cells[:width], fillvalue=""))
         values: dict[str, dict[str, Any]] = {"gpu": {}, "input": {}, "measured": {}}
-        asked = texts | {
-            name: text
-            for name, shown, text in settled.entries_of(texts.get(settled.COLUMN, ""))
-            if name in self._read and self._still_shows(texts[name], shown)
-        }
-        for column in self._read.values():
+        asked = dict(texts)
+        for name, shown, text in settled.entries_of(texts.get(settled.COLUMN, "")):
+            if name != "gpu" and name not in self.kind.columns.values():
+                errors.append(
+                    f"`{settled.COLUMN}`: {name[:80]!r} is no input; leave this cell as it was written"
+                )
+            elif name in texts and self._still_shows(texts[name], shown):
+                asked[name] = text
+        for column in (column for column in self.columns if column.role != "other"):
             try:
                 if (value := value_of(column, asked[column.name], self._marks)) is not None:
                     values[column.role][column.argument] = value

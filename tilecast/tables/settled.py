@@ -35,7 +35,7 @@ def settled_cell(kind: Kind, point: Point, record: Mapping[str, Any]) -> str | N
 
 def entries_of(cell: str) -> Iterator[tuple[str, str, str]]:
     """Each column that it names, what that showed, and what was asked."""
-    for entry in cell.split():
+    for entry in cell.split() if "=" in cell else ():  # a frame of data writes an empty cell as NA
         column, _, values = entry.partition("=")
         shown, _, asked = values.partition("<")
         yield column, unquote(shown), unquote(asked)

@@ -1,7 +1,7 @@
 """The commands that answer one of Python's calls at each point of a sweep."""
 
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
 from tilecast.cli.options import View, output_option, sweeps
 from tilecast.cli.render.respond import respond
@@ -26,57 +26,21 @@ def attention(sweep: Sweep, view: View, simulate: Simulate = False) -> None:
     respond(kind, sweep, view)
 
 
-@sweeps(kinds.GEMM.defaults)
-def gemm(sweep: Sweep, view: View) -> None:
-    """Predict one GEMM of an m x k activation and an n x k weight.
+def _command(kind: kinds.Kind, example: str) -> Any:
+    """One with no flags of its own. Its summary is the call's."""
 
-    tilecast gemm --m 1..4k:x4 --n 14336 --k 4096
-    """
-    respond(kinds.GEMM, sweep, view)
+    def command(sweep: Sweep, view: View) -> None:
+        leading = kind.leading if "users" in sweep.axes else kind.leading.replace(" gpus_needed", "")
+        respond(replace(kind, leading=leading), sweep, view)
 
-
-@sweeps(kinds.OCCUPANCY.defaults)
-def occupancy(sweep: Sweep, view: View) -> None:
-    """Count the blocks that an SM holds at once, and say what limits them.
-
-    tilecast occupancy --threads 128 --regs 168 --smem-bytes 64KiB
-    """
-    respond(kinds.OCCUPANCY, sweep, view)
+    summary = str(kind.call.__doc__).partition("\n")[0]
+    command.__doc__ = f"{summary}\n\ntilecast {kind.call.__name__} {example}"
+    return sweeps(kind.defaults)(command)
 
 
-@sweeps(kinds.DECODE.defaults)
-def decode(sweep: Sweep, view: View) -> None:
-    """Predict one decode step of a model, by operation.
-
-    tilecast decode llama-3.1-8b --gpu a100,h100,mi300x --batch 8 --context 4k
-    """
-    respond(kinds.DECODE, sweep, view)
-
-
-@sweeps(kinds.PREFILL.defaults)
-def prefill(sweep: Sweep, view: View) -> None:
-    """Predict one prefill step of a model, by operation.
-
-    tilecast prefill llama-3.1-70b --tp 4 --context 1k..32k:x2
-    """
-    respond(kinds.PREFILL, sweep, view)
-
-
-@sweeps(kinds.MEMORY.defaults)
-def memory(sweep: Sweep, view: View) -> None:
-    """Say whether a model fits, and the largest batch and context that do.
-
-    tilecast memory llama-3.1-70b --tp 2,4,8 --batch 32 --context 8k
-    """
-    respond(kinds.MEMORY, sweep, view)
-
-
-@sweeps(kinds.REQUESTS.defaults)
-def generate(sweep: Sweep, view: View) -> None:
-    """Predict whole requests: time to first token (TTFT), time per output token (TPOT) and throughput.
-
-    tilecast generate llama-3.1-8b --batch 1..64:x4 --input-len 2k --output-len 256
-    """
-    kind = kinds.REQUESTS
-    leading = kind.leading if "users" in sweep.axes else kind.leading.replace("gpus_needed", "")
-    respond(replace(kind, leading=leading), sweep, view)
+gemm = _command(kinds.GEMM, "--m 1..4k:x4 --n 14336 --k 4096")
+occupancy = _command(kinds.OCCUPANCY, "--threads 128 --regs 168 --smem-bytes 64KiB")
+decode = _command(kinds.DECODE, "llama-3.1-8b --gpu a100,h100,mi300x --batch 8 --context 4k")
+prefill = _command(kinds.PREFILL, "llama-3.1-70b --tp 4 --context 1k..32k:x2")
+memory = _command(kinds.MEMORY, "llama-3.1-70b --tp 2,4,8 --batch 32 --context 8k")
+generate = _command(kinds.REQUESTS, "llama-3.1-8b --batch 1..64:x4 --input-len 2k --output-len 256")

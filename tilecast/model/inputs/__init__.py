@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+from tilecast.errors import MAX_SIZE
 from tilecast.hw_profiles import gpu_names
 from tilecast.hw_profiles.engine import ENGINES
 from tilecast.model.inputs import forms
@@ -54,7 +55,7 @@ INPUTS = {
         Input("topk", "Experts that each token visits."),
         Input("op", "The collective: {}.", form=NAME, choices=COLLECTIVES),
         Input("gpus", "GPUs that take part."),
-        Input("bytes", "The whole buffer, as nccl-tests counts it.", form=BYTES, unit="bytes"),
+        Input("bytes", "The whole buffer, as nccl-tests counts it.", form=BYTES, most=MAX_SIZE),
         Input("routing", "Of tokens to experts: uniform, balanced or power_law_1.01.", "uniform", form=NAME),
     ),
     **_section(

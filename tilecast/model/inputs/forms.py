@@ -89,9 +89,9 @@ class Input:
 
     def checked(self, value: Any) -> Any:
         """A typed value, unless it is outside its limits."""
-        if self.form is WHOLE or self.form is BYTES:
+        if self.form is WHOLE:
             require_sizes(1 - self.zero, **{self.name: value})
-        elif self.form is NUMBER:
+        elif self.form is NUMBER or self.form is BYTES:
             if not (0 <= value <= self.most and (value or self.zero)):
                 least = "0 or more" if self.zero else "above 0"
                 raise InputError(f"`{self.name}` must be {least} and at most {self.most:g}, not {value}")
@@ -107,7 +107,7 @@ class Input:
             return ranges.capped(value for item in ranges.items_of(given) for value in self._values(item))
         if isinstance(given, _SINGLE) or not isinstance(given, Iterable) or not getattr(given, "ndim", 1):
             return [self.take(given)]
-        if not (items := ranges.capped(given)):
+        if not (items := ranges.capped(given)) and not self.is_number:
             raise InputError("give at least one value")
         if self.form is LENGTHS and not any(isinstance(item, Iterable) for item in items):
             return [self.take(items)]

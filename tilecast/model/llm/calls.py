@@ -20,21 +20,21 @@ class StepOptions(Options, total=False):
 
 @declared()
 def decode(model: ModelLike, *, gpu: GpuLike, **options: Unpack[StepOptions]) -> Step:
-    """One step that adds a token to each sequence. `context` includes that token."""
+    """Predict one decode step of a model, which adds a token to each sequence."""
     deployment, batch, context = _shaped(model, gpu, **options)
     return time_step(deployment, Part("decode", batch, 1, context))
 
 
 @declared()
 def prefill(model: ModelLike, *, gpu: GpuLike, **options: Unpack[StepOptions]) -> Step:
-    """One step that reads `batch` prompts of `context` tokens."""
+    """Predict one prefill step of a model, which reads whole prompts."""
     deployment, batch, context = _shaped(model, gpu, **options)
     return time_step(deployment, Part("prefill", batch, context, context))
 
 
 @declared()
 def memory(model: ModelLike, *, gpu: GpuLike, **options: Unpack[StepOptions]) -> Memory:
-    """Whether `batch` sequences of `context` tokens fit, and the largest batch and context that do."""
+    """Say whether a model fits, and the largest batch and context that do."""
     return Memory(*_shaped(model, gpu, **options))
 
 
