@@ -46,6 +46,8 @@ def label_of(operation: str) -> str:
 def cause(estimate: Estimate) -> str:
     """What sets the time, as a clause."""
     gpu, main, bound = estimate.gpu, estimate.main, estimate.bound
+    if not estimate.launches:
+        return "the GPU waits for the engine's host"
     longest = max(estimate.launches, key=lambda timed: timed.time_us)
     if bound == "launch":
         share = percent(estimate.busy_us.launch / estimate.time_us)
