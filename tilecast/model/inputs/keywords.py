@@ -1,13 +1,14 @@
 """The decorator that gives a public call the command line's reading of values, and its help."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import lru_cache, wraps
 from inspect import Parameter, cleandoc, signature
 from typing import Any, ParamSpec, TypeVar, get_args
 
 from tilecast.errors import MAX_SIZE, InputError, named, respelled
+from tilecast.hw_profiles.reading import is_path
 from tilecast.model.inputs import ARGUMENTS, INPUTS
-from tilecast.model.inputs.forms import WHOLE, Input
+from tilecast.model.inputs.forms import WHOLE
 from tilecast.model.result import Result
 
 REQUIRED = Parameter.empty
@@ -37,10 +38,10 @@ def declared(
             for name, value in ({"model": first[0], **given} if first else given).items():
                 if name not in parameters:
                     raise TypeError(f"{call.__name__}() got an unexpected keyword argument {name!r}")
-                if (
-                    type(value) is not int or not 0 < value <= MAX_SIZE or name not in counts
-                ):  # else it is sound
-                    value = _taken(ARGUMENTS[name], value, name in lists)
+                if type(value) is bool or (type(value) is str and not is_path(value)):
+                    value = _remembered(name, value, name in lists)  # calls in a loop repeat their words
+                elif type(value) is not int or not 0 < value <= MAX_SIZE or name not in counts:
+                    value = _taken(name, value, name in lists)
                 if value is not None:
                     arguments[name] = value
                 elif parameters[name].default is REQUIRED:
@@ -60,14 +61,18 @@ def defaults_of(call: Callable[..., Any]) -> dict[str, Any]:
     return {name: parameters[name].default for name in INPUTS if name in parameters}
 
 
-def _taken(one: Input, given: Any, several: bool) -> Any:
+def _taken(name: str, given: Any, several: bool) -> Any:
+    one = ARGUMENTS[name]
     try:
         taken = one.take_all(given) if several else one.take(given)
     except InputError as error:
-        raise named(one.name, error) from None
+        raise named(name, error) from None
     if several:
         return [one.checked(value) for value in taken if value is not None] or None
     return taken if taken is None else one.checked(taken)
+
+
+_remembered = lru_cache(maxsize=256)(_taken)
 
 
 def _parameters(call: Callable[..., Any], own_defaults: dict[str, Any]) -> dict[str, Parameter]:
