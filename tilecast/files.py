@@ -17,15 +17,15 @@ def encoding_of(start: bytes) -> str:
     return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, max_bytes: int = MAX_SETTINGS_BYTES) -> str:
     """The text of a small file, such as a GPU profile or a model's config."""
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_SETTINGS_BYTES + 1)
+            data = file.read(max_bytes + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MAX_SETTINGS_BYTES:
-        raise InputError(f"{path} is over the limit of {MAX_SETTINGS_BYTES // 2**20} MiB")
+    if len(data) > max_bytes:
+        raise InputError(f"{path} is over the limit of {max_bytes // 2**20} MiB")
     try:
         text = io.TextIOWrapper(io.BytesIO(data), encoding_of(data)).read()  # with any line ends
     except UnicodeDecodeError:

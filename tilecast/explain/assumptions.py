@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from tilecast.explain.checkpoints import checkpoint_warnings, format_notes
+from tilecast.explain.engine_memory import memory_notes, memory_warnings
 from tilecast.model.launch import ceil_div
 from tilecast.model.llm import Deployment, Memory, Step
 from tilecast.model.result import Result
@@ -12,6 +14,8 @@ from tilecast.serving import Comparison, Generation
 def notes(result: Result) -> Iterator[str]:
     if isinstance(result, Step | Memory | Generation):
         yield from _deployment_notes(result.deployment)
+    if isinstance(result, Memory):
+        yield from memory_notes(result)
     if isinstance(result, Generation):
         if result.deployment.pp > 1:
             yield "The batch runs as one micro-batch per stage, with no bubbles in steady state."
@@ -26,8 +30,12 @@ def warnings(result: Result) -> Iterator[str]:
     match result:
         case Step() | Generation():
             yield from warnings(result.memory)
-        case Memory(context=context, deployment=Deployment(model=model)) if 0 < model.max_context < context:
-            yield f"a context of {context:,} is past {model.name}'s limit of {model.max_context:,}"
+        case Memory(context=context, deployment=Deployment(model=model) as deployment):
+            if 0 < model.max_context < context:
+                yield f"a context of {context:,} is past {model.name}'s limit of {model.max_context:,}"
+            yield from checkpoint_warnings(deployment)
+            yield from checkpoint_warnings(result.draft.deployment) if result.draft else ()
+            yield from memory_warnings(result)
         case Comparison(choices=choices):
             yield from warnings(choices[0].best)
             unpriced = [choice.gpu.label for choice in choices if choice.best.price is None]
@@ -45,7 +53,6 @@ def _deployment_notes(deployment: Deployment) -> Iterator[str]:
         yield f"Routing is {deployment.routing}, {moe.topk} of {moe.experts} experts per token."
     if (copies := deployment.cache_copies) > 1.01:
         yield f"The KV cache is replicated: TP {deployment.tp} holds {copies:.3g} copies of it."
-    if deployment.weight_dtype == "fp8" and deployment.product_dtype("fp8") != "fp8":
-        yield f"{gpu.name} has no fp8 tensor cores, so fp8 is weight-only."
+    yield from format_notes(deployment)
     if deployment.stage_gpus > max(gpu.link_gpus, 1):
         yield f"No fast link joins {deployment.stage_gpus} {gpu.name}, so they talk at PCIe speed."

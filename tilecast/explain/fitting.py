@@ -8,8 +8,10 @@ from tilecast.errors import InputError
 from tilecast.model.dtypes import ELEMENT_BYTES
 from tilecast.model.llm.deployment import NODE_GPUS, Deployment
 from tilecast.model.llm.footprint import Memory
+from tilecast.model.llm.layouts import accepted, refusal
 
 ROOMY_FRACTION = 0.95
+ROOMY_STATIC_FRACTION = 0.9  # where activations and graphs lie outside the fraction
 
 
 def fixes(memory: Memory) -> Iterator[str]:
@@ -22,15 +24,21 @@ def fixes(memory: Memory) -> Iterator[str]:
     if memory.max_context:
         yield f"keep sequences to {memory.max_context} tokens"
     yield from [words for words, changed in _narrower_weights(deployment) if memory.fits_on(changed)][:1]
-    if wider := next(filter(memory.fits_on, _more_gpus(deployment)), None):
-        degrees = [name for name in ("tp", "ep", "pp") if getattr(wider, name) > 1]
-        yield f"use {wider.gpus} GPUs: " + " ".join(f"`{name}` {getattr(wider, name)}" for name in degrees)
+    startable = (accepted(wider) if refusal(wider) else wider for wider in _more_gpus(deployment))
+    if wider := next(filter(memory.fits_on, filter(None, startable)), None):
+        yield f"use {wider.gpus} GPUs: {layout_arguments(wider)}"
+
+
+def layout_arguments(deployment: Deployment) -> str:
+    degrees = [name for name in ("tp", "ep", "pp") if getattr(deployment, name) > 1]
+    words = [f"`{name}` {getattr(deployment, name)}" for name in degrees]
+    return " ".join(words + ["`dp_attention`"] * deployment.dp_attention)
 
 
 def _same_gpus(deployment: Deployment) -> Iterator[tuple[str, Deployment]]:
-    if deployment.memory_fraction < ROOMY_FRACTION:
-        roomy = replace(deployment, memory_fraction=ROOMY_FRACTION)
-        yield f"raise `memory_fraction` to {ROOMY_FRACTION}", roomy
+    fraction = ROOMY_STATIC_FRACTION if deployment.memory_rules.reserve else ROOMY_FRACTION
+    if deployment.memory_fraction < fraction:
+        yield f"raise `memory_fraction` to {fraction}", replace(deployment, given_fraction=fraction)
     if deployment.cache_copies > 1:
         yield "keep one copy of the cache, with `dp_attention`", replace(deployment, dp_attention=True)
     if ELEMENT_BYTES[deployment.kv_dtype] > 1:
@@ -40,7 +48,7 @@ def _same_gpus(deployment: Deployment) -> Iterator[tuple[str, Deployment]]:
 def _narrower_weights(deployment: Deployment) -> Iterator[tuple[str, Deployment]]:
     for dtype in ("fp8", "int4"):
         if ELEMENT_BYTES[dtype] < ELEMENT_BYTES[deployment.expert_dtype]:
-            narrow = replace(deployment, weight_dtype=dtype, expert_dtype=dtype)
+            narrow = replace(deployment, given_weight_dtype=dtype)
             yield f"quantise the weights, with `weight_dtype` {dtype}", narrow
 
 

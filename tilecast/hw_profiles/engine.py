@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, field_validator
 from tilecast.errors import MAX_SIZE, InputError, unknown
 from tilecast.hw_profiles.architectures import ARCHITECTURES, Capability
 from tilecast.hw_profiles.constants import HostCosts, Table
+from tilecast.hw_profiles.engine_memory import EngineMemory, Layouts
 from tilecast.hw_profiles.families import kernel_constants
 from tilecast.hw_profiles.reading import checked, is_path, read_profile
 from tilecast.hw_profiles.schema import Bytes, Count, Gpu
@@ -74,10 +75,6 @@ class EngineAttention(Table):
     fa3: Fa3Build = Field(default_factory=Fa3Build)
 
 
-class EngineMemory(Table):
-    fraction: float = Field(gt=0, le=1)
-
-
 class Host(Table):
     checked_on: tuple[str, ...] = ()  # GPUs whose published requests check these costs
     layer_us: Costs
@@ -99,6 +96,7 @@ class Engine(Table):
     budgets: tuple[Budget, ...]
     attention: EngineAttention
     memory: EngineMemory
+    layouts: Layouts = Field(default_factory=Layouts)
     host: Host
 
     @field_validator("budgets")

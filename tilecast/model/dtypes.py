@@ -3,15 +3,27 @@
 from tilecast.errors import unknown
 from tilecast.hw_profiles import Gpu
 
-ELEMENT_BYTES = {
-    "bf16": 2.0,
-    "fp16": 2.0,
-    "fp32": 4.0,
-    "fp8": 1.0,
-    "int8": 1.0,
-    "int4": 0.5 + 2.5 / 128,  # AWQ and GPTQ: a 16-bit scale and a 4-bit zero for 128 values
-    "fp4": 0.5 + 1 / 32,  # MXFP4: an 8-bit scale for 32 values
-}
+
+class _Sizes(dict[str, float]):
+    def __missing__(self, dtype: str) -> float:
+        """A type with scales of its own size states its bits per value, as in "fp4:4.5"."""
+        base, _, bits = dtype.partition(":")
+        if base not in self or not bits:
+            raise KeyError(dtype)
+        return float(bits) / 8
+
+
+ELEMENT_BYTES = _Sizes(
+    {
+        "bf16": 2.0,
+        "fp16": 2.0,
+        "fp32": 4.0,
+        "fp8": 1.0,
+        "int8": 1.0,
+        "int4": 0.5 + 2.5 / 128,  # AWQ and GPTQ: a 16-bit scale and a 4-bit zero for 128 values
+        "fp4": 0.5 + 1 / 32,  # MXFP4: an 8-bit scale for 32 values
+    }
+)
 
 _SPELLINGS = {
     "bfloat16": "bf16",
@@ -44,7 +56,7 @@ def output_bytes(dtype: str) -> float:
 
 
 def has_tensor_cores(gpu: Gpu, dtype: str) -> bool:
-    return dtype in ("bf16", "fp16") or getattr(gpu, f"{dtype}_speedup", 0) > 0
+    return dtype in ("bf16", "fp16") or _speedup(gpu, dtype) > 0
 
 
 def matrix_flops_per_clock(gpu: Gpu, dtype: str) -> float:
@@ -53,7 +65,11 @@ def matrix_flops_per_clock(gpu: Gpu, dtype: str) -> float:
         return gpu.tensor_flops_per_clock
     if dtype == "fp32":
         return gpu.vector_flops_per_clock
-    return gpu.tensor_flops_per_clock * (getattr(gpu, f"{dtype}_speedup", 0) or 1)
+    return gpu.tensor_flops_per_clock * (_speedup(gpu, dtype) or 1)
+
+
+def _speedup(gpu: Gpu, dtype: str) -> float:
+    return getattr(gpu, f"{dtype.partition(':')[0]}_speedup", 0)
 
 
 def peak_flops(gpu: Gpu, dtype: str) -> float:

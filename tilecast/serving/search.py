@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tilecast.errors import InputError
 from tilecast.model.launch import ceil_div
 from tilecast.model.llm.deployment import NODE_GPUS, Deployment
+from tilecast.model.llm.layouts import refusal
 from tilecast.serving.generation import Generation
 from tilecast.serving.requests import Requests
 from tilecast.serving.server import Server
@@ -69,7 +70,7 @@ def _servers(base: Deployment, requests: Requests, space: Space) -> Iterator[Ser
 
 def _stages(base: Deployment, space: Space) -> list[Deployment]:
     """Tensor parallelism inside a node; for experts, also whole on each GPU, with or without DP attention."""
-    stages, refusals = [], []
+    stages, errors = [], []
     for tp in space.tp or [tp for tp in range(1, NODE_GPUS + 1) if tp.bit_count() == 1]:
         eps = space.ep or ({1, tp} if base.model.moe else {1})
         for ep, dp_attention in product(sorted(eps), (False, True)):
@@ -77,11 +78,11 @@ def _stages(base: Deployment, space: Space) -> list[Deployment]:
             if dp_attention == space.dp_attention or (space.dp_attention is None and usual):
                 try:
                     stages.append(replace(base, tp=tp, ep=ep, dp_attention=dp_attention))
-                except InputError as refusal:
-                    refusals.append(refusal)
+                except InputError as error:
+                    errors.append(error)
     if not stages:
-        raise refusals[0]
-    return stages
+        raise errors[0]
+    return [stage for stage in stages if not refusal(stage)] or stages  # if all are refused, the answer warns
 
 
 def _runs(server: Server, batches: Sequence[int], targets: Targets) -> list[Generation]:

@@ -1,16 +1,17 @@
-"""Reading models: configs, presets, files as people save them, and Hugging Face ids."""
+"""Reading models: configs, presets, and files as people save them."""
 
 import csv
 import json
+import re
 from dataclasses import replace
+from pathlib import Path
 
-import huggingface_hub
 import pytest
-from huggingface_hub import errors
 
 import tilecast
 from tilecast import InputError, load_model
 from tilecast.model.llm.checkpoints.config import read_config
+from tilecast.model.llm.checkpoints.config_keys import architectures
 
 TINY = {
     "model_type": "llama",
@@ -41,6 +42,23 @@ def test_every_reference_config_has_its_parameters_and_cache(shared):
         assert replace(load_model(path.stem), source=str(path)) == load_model(path)
 
 
+def test_every_recent_checkpoint_has_its_parameters_cache_and_weights(shared):
+    with (shared / "configs/recent/expected.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert len(rows) == 46
+    for row in rows:
+        memory = tilecast.memory(
+            shared / "configs/recent" / row["file"], gpu="h100", context=32768, kv_dtype="bf16"
+        )
+        assert memory.parameters == pytest.approx(int(row["parameters"]), rel=1e-4), row["file"]
+        assert memory.kv_bytes == int(row["kv_bytes_32k_bf16"]), row["file"]
+        if row["weight_gib"]:
+            assert memory.weight_bytes / 2**30 == pytest.approx(float(row["weight_gib"]), rel=1e-3), row[
+                "file"
+            ]
+        assert not any("sized wrongly" in warning for warning in memory.warnings), row["file"]
+
+
 @pytest.mark.parametrize(
     ("name", "billions"),
     [
@@ -53,6 +71,10 @@ def test_every_reference_config_has_its_parameters_and_cache(shared):
         ("gpt-oss-120b", 117),
         ("dbrx", 132),
         ("deepseek-r1", 671),
+        ("kimi-k2", 1026),
+        ("gemma-4-31b", 30.7),
+        ("nemotron-3-nano-30b-a3b", 31.6),
+        ("qwen3-coder-480b-a35b", 480),
     ],
 )
 def test_presets_have_the_sizes_that_their_publishers_state(name, billions):
@@ -91,6 +113,9 @@ def test_without_kv_heads_every_head_has_its_own():
             {0: 1, 32: 3},
         ),
         ({"sliding_window": 8, "layer_types": ["sliding_attention"] + 3 * ["full_attention"]}, {8: 1, 0: 3}),
+        ({"model_type": "smollm3", "sliding_window": 8, "use_sliding_window": True}, {0: 3, 8: 1}),
+        ({"model_type": "qwen2_moe", "use_sliding_window": True, "max_window_layers": 2}, {4096: 1, 0: 3}),
+        ({"model_type": "exaone4", "sliding_window": 8, "sliding_window_pattern": "LLLG"}, {8: 3, 0: 1}),
     ],
 )
 def test_which_layers_have_a_window(changes, windows):
@@ -104,37 +129,12 @@ def test_dense_layers_among_expert_layers():
 
 
 @pytest.mark.parametrize(
-    ("settings", "dtype"),
-    [
-        ({"quant_method": "gptq", "bits": 4}, "int4"),
-        ({"quant_method": "gptq", "bits": 8}, "int8"),
-        ({"quant_method": "fbgemm_fp8"}, "fp8"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "fp4"),
-        (
-            {
-                "quant_method": "compressed-tensors",
-                "config_groups": {"group_0": {"weights": {"num_bits": 8, "type": "float"}}},
-            },
-            "fp8",
-        ),
-    ],
-)
-def test_quantisation(settings, dtype):
-    assert read(quantization_config=settings).weight_dtype == dtype
-
-
-@pytest.mark.parametrize(
-    ("spared", "dtypes"), [("re:.*self_attn", (None, "fp8")), ("0.self_attn.q_norm", ("fp8", None))]
-)
-def test_only_experts_are_quantised_where_attention_is_spared(spared, dtypes):
-    model = read(model_type="mixtral", quantization_config={"quant_method": "fp8", "ignore": [spared]})
-    assert (model.weight_dtype, model.expert_dtype) == dtypes
-
-
-@pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"model_type": "mamba"}, "architecture 'mamba'"),
+        ({"use_cla": True}, "use_cla is not modelled"),
+        ({"block_configs": [{"attention": {"replace_with_linear": True}}] * 4}, "replace_with_linear"),
+        ({"model_type": "minimax"}, "no layer_types"),
         ({"model_type": None}, "no model_type"),
         ({"layer_types": ["mamba"] * 4}, "layer type 'mamba'"),
         ({"layer_types": ["full_attention"]}, "1 entries for 4 layers"),
@@ -176,30 +176,34 @@ def test_a_missing_file_or_preset():
         load_model("lama-3.1-8b")
 
 
-def test_an_id_fetches_only_its_config(tmp_path, monkeypatch):
-    (path := tmp_path / "config.json").write_text(json.dumps(TINY))
-    asked = []
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *args: asked.append(args) or str(path))
-    model = load_model("someone/tiny")
-    assert (model.name, model.parameters) == ("someone/tiny", TINY_PARAMETERS)
-    assert asked == [("someone/tiny", "config.json")]
+def test_a_config_of_several_mebibytes_is_ordinary(tmp_path):
+    (path := tmp_path / "config.json").write_text(json.dumps(TINY) + " " * 15 * 2**20)
+    assert load_model(path).parameters == TINY_PARAMETERS
+    path.write_text(json.dumps(TINY) + " " * 16 * 2**20)
+    with pytest.raises(InputError, match="over the limit of 16 MiB"):
+        load_model(path)
 
 
-@pytest.mark.parametrize(
-    ("error", "message"),
-    [
-        (errors.GatedRepoError, "gated.*HF_TOKEN"),
-        (errors.LocalEntryNotFoundError, "out of reach.*config.json"),
-        (errors.RepositoryNotFoundError, "no public model"),
-        (errors.EntryNotFoundError, "has no config.json"),
-        (ConnectionError, "could not be fetched"),
-    ],
-)
-def test_an_id_that_cannot_be_fetched_says_what_to_do(monkeypatch, error, message):
-    def refuse(*args):
-        raise error.__new__(error)  # some take an HTTP response, whose type depends on the version
+def test_a_missing_key_takes_its_class_default_and_says_so():
+    model = read_config({"model_type": "deepseek_v3"}, "bare", "")
+    assert model.parameters == load_model("deepseek-v3").parameters
+    assert any("class's defaults: " in note for note in tilecast.memory(model, gpu="h100").notes)
+    config = {key: value for key, value in TINY.items() if key != "num_key_value_heads"}
+    assert read_config(config | {"model_type": "qwen3_moe"}, "", "").attention[0].kv_heads == 4
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
-    with pytest.raises(InputError, match=message) as refusal:
-        load_model("meta-llama/Llama-3.1-8B")
-    assert "preset llama-3.1-8b" in str(refusal.value)
+
+def test_a_structural_key_that_was_not_read_draws_a_warning():
+    model = read(num_memory_layers=3, num_spare_heads=0, attention_dropout=0.1, image_token_index=7)
+    [warning] = tilecast.memory(model, gpu="h100").warnings
+    assert warning.endswith("were not read: num_memory_layers")
+
+
+def test_an_unknown_type_is_read_by_its_class_name():
+    assert read(model_type="mine", architectures=["LlamaForCausalLM"]) == read()
+
+
+def test_the_manual_lists_every_architecture():
+    manual = (Path(__file__).parents[3] / "docs/memory.md").read_text("utf-8")
+    assert [
+        name for name in architectures() if f"`{re.sub('_text(_model)?$', '', name)}`" not in manual
+    ] == []

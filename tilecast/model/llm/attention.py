@@ -6,7 +6,7 @@ from dataclasses import replace
 from tilecast.grouping import grouped
 from tilecast.model.dtypes import ELEMENT_BYTES
 from tilecast.model.launch import ceil_div, round_up
-from tilecast.model.llm.deployment import Deployment
+from tilecast.model.llm.deployment import Deployment, Weight
 from tilecast.model.llm.layers import (
     CompressedAttention,
     GroupedAttention,
@@ -14,7 +14,7 @@ from tilecast.model.llm.layers import (
     LatentAttention,
     Layer,
     LinearAttention,
-    Matrix,
+    Mamba2,
 )
 from tilecast.model.llm.operations import Call, Calls, Part, Parts, count_tokens, one_pass, product
 from tilecast.model.workloads import Attention, Elementwise, Gemm, Sequences
@@ -24,12 +24,13 @@ SPARSE_TILE_HEADS = 64  # rows of the sparse kernels' tile, which one query's he
 
 
 def attention_calls(deployment: Deployment, layer: Layer, parts: Parts) -> Calls:
+    if isinstance(layer, GroupedAttention) and layer.cross:  # text alone skips it
+        return
     tokens = count_tokens(parts)
-    matrices = layer.matrices(deployment.model.hidden, deployment.attention_tp)
-    matrices.pop("KV expansion", None)  # how it is applied depends on the phase
+    matrices = deployment.weights[layer]
     for name, matrix in matrices.items():
-        if "output" not in name:
-            yield product(deployment, name, tokens, matrix)
+        if "output" not in name and name != "KV expansion":  # how that is applied depends on the phase
+            yield product(name, tokens, matrix)
     match layer:
         case GroupedAttention():
             yield from _grouped(deployment, layer, parts, tokens)
@@ -41,16 +42,16 @@ def attention_calls(deployment: Deployment, layer: Layer, parts: Parts) -> Calls
             yield from _linear(deployment, layer, parts, tokens)
     for name, matrix in matrices.items():
         if "output" in name:
-            yield from _quantise(deployment, tokens, matrix.batch * matrix.k)
-            yield product(deployment, name, tokens, matrix)
+            yield from _quantise(deployment, matrix.dtype, tokens, matrix.batch * matrix.k)
+            yield product(name, tokens, matrix)
 
 
-def _quantise(deployment: Deployment, tokens: int, width: int) -> Calls:
+def _quantise(deployment: Deployment, narrow: str, tokens: int, width: int) -> Calls:
     """Norms and activations quantise their results as they write them. Attention cannot."""
-    narrow, wide = deployment.product_dtype(deployment.weight_dtype), deployment.wide_dtype
+    wide = deployment.wide_dtype
     if narrow != wide:
         writes = width * ELEMENT_BYTES[narrow] / ELEMENT_BYTES[wide]
-        yield one_pass(deployment, f"quantise to {narrow}", tokens, width, writes, flops=2)
+        yield one_pass(deployment, f"quantise to {narrow.partition(':')[0]}", tokens, width, writes, flops=2)
 
 
 def _grouped(deployment: Deployment, layer: GroupedAttention, parts: Parts, tokens: int) -> Calls:
@@ -70,7 +71,9 @@ def _grouped(deployment: Deployment, layer: GroupedAttention, parts: Parts, toke
         [piece for part in parts for piece in _within_chunks(part, layer.chunk)] if layer.chunk else parts
     )
     yield Call(
-        name, "attention", _workload(deployment, pieces, q_heads, kv_heads, dim, dim, window=layer.window)
+        name,
+        "attention",
+        _workload(deployment, pieces, q_heads, kv_heads, dim, layer.v_dim, window=layer.window),
     )
     if layer.gated:
         yield one_pass(deployment, "output gate", tokens, 2 * q_heads * dim, q_heads * dim, flops=3, exps=1)
@@ -87,7 +90,7 @@ def _within_chunks(part: Part, chunk: int) -> list[Part]:
 
 def _latent(deployment: Deployment, layer: LatentAttention, parts: Parts, tokens: int) -> Calls:
     heads, row = layer.q_heads // deployment.attention_tp, layer.latent_dim + layer.rope_dim
-    latents = layer.q_rank + layer.latent_dim
+    latents, wide = layer.q_rank + layer.latent_dim, deployment.wide_dtype
     yield one_pass(deployment, "latent norms", tokens, latents, latents, flops=3, reduces=True)
     rotated = heads * layer.rope_dim + row
     yield one_pass(deployment, "RoPE and KV append", tokens, rotated, rotated, flops=3)
@@ -96,24 +99,24 @@ def _latent(deployment: Deployment, layer: LatentAttention, parts: Parts, tokens
         if path == "prefill":
             yield from _expanded(deployment, layer, its, heads)
             continue
-        absorb = Matrix(layer.latent_dim, layer.nope_dim, heads, quantised=False)
-        yield product(deployment, "absorb K into the query", count_tokens(its), absorb)
+        absorb = Weight(layer.latent_dim, layer.nope_dim, wide, wide, heads)
+        yield product("absorb K into the query", count_tokens(its), absorb)
         if path == "sparse":
-            yield from _index(deployment, layer, its)
+            yield from _index(deployment, layer, its if layer.index_heads else ())
             kept = [part._replace(kv_len=layer.index_topk) for part in its]
             yield from _gathered(deployment, "sparse latent attention", kept, heads, row, layer.latent_dim)
         else:
             work = _workload(deployment, its, heads, 1, row, layer.latent_dim)
             yield Call("latent attention", "attention", replace(work, latent=True))
-        expand = Matrix(layer.v_head_dim, layer.latent_dim, heads, quantised=False)
-        yield product(deployment, "expand V from the latent", count_tokens(its), expand)
+        expand = Weight(layer.v_head_dim, layer.latent_dim, wide, wide, heads)
+        yield product("expand V from the latent", count_tokens(its), expand)
 
 
 def _expanded(deployment: Deployment, layer: LatentAttention, parts: Parts, heads: int) -> Calls:
     """Prefill rebuilds every head's K and V from the latents, the cached ones included."""
     rows, dim = sum(part.batch * part.kv_len for part in parts), layer.nope_dim + layer.rope_dim
-    expansion = layer.matrices(deployment.model.hidden, deployment.attention_tp)["KV expansion"]
-    yield product(deployment, "KV expansion", rows, expansion)
+    expansion = deployment.weights[layer]["KV expansion"]
+    yield product("KV expansion", rows, expansion)
     yield one_pass(deployment, "join K's parts", rows, heads * layer.nope_dim + layer.rope_dim, heads * dim)
     work = _workload(deployment, parts, heads, heads, dim, layer.v_head_dim)
     yield Call("attention", "attention", replace(work, kv_dtype=work.dtype))
@@ -178,21 +181,26 @@ def _linear(deployment: Deployment, layer: LinearAttention, parts: Parts, tokens
     tp, size = deployment.attention_tp, ELEMENT_BYTES[deployment.wide_dtype]
     channels, heads = layer.conv_channels(tp), layer.value_heads // tp
     outputs, state_values = heads * layer.value_dim, heads * layer.key_dim * layer.value_dim
-    yield one_pass(deployment, "convolution", tokens, channels, channels, flops=2 * layer.conv_width, exps=1)
+    decays_only = isinstance(layer, Mamba2) or not layer.conv_width  # with no delta rule to correct the write
+    rule, flops, products_per_chunk = ("scan", 5.0, 3) if decays_only else ("delta rule", 7.0, 5)
+    if layer.conv_width:
+        yield one_pass(
+            deployment, "convolution", tokens, channels, channels, flops=2 * layer.conv_width, exps=1
+        )
     for phase, its in _by_phase(parts).items():
         if phase == "decode":  # decay, read out, write and read out again, on the CUDA cores
             batch, new = sum(part.batch for part in its), count_tokens(its)
             reads, writes = (
-                batch * layer.state_bytes(tp) + new * values * size for values in (channels, outputs)
+                batch * deployment.state_bytes(layer) + new * values * size for values in (channels, outputs)
             )
-            update = Elementwise("delta rule", batch, reads, writes, 7.0 * new * state_values)
+            update = Elementwise(rule, batch, reads, writes, flops * new * state_values)
             yield Call("recurrent state update", "attention", update, stand_in=True)
             continue
-        # Each chunk of each head meets the state three times, and itself about as much again.
+        # Each chunk of each head meets the state twice or three times, and itself about as much again.
         chunks = heads * sum(part.batch * ceil_div(part.q_len, DELTA_CHUNK) for part in its)
         wide = deployment.wide_dtype
         products = Gemm(DELTA_CHUNK, layer.value_dim, layer.key_dim, wide, wide, chunks)
-        yield Call("chunked delta rule", "attention", products, repeats=5, stand_in=True)
+        yield Call(f"chunked {rule}", "attention", products, repeats=products_per_chunk, stand_in=True)
     yield one_pass(deployment, "gated norm", tokens, 2 * outputs, outputs, flops=6, exps=1, reduces=True)
 
 

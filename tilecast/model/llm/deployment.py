@@ -1,20 +1,26 @@
 """A model on its GPUs: the parallel layout, the number formats and the software."""
 
 from dataclasses import dataclass
-from typing import Any, TypedDict, Unpack
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple, TypedDict, Unpack
 
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Engine, EngineLike, Gpu, GpuLike, load_engine, load_gpu
 from tilecast.hw_profiles.engine import Budget
+from tilecast.hw_profiles.engine_memory import EngineMemory
 from tilecast.model.dtypes import ELEMENT_BYTES, has_tensor_cores
 from tilecast.model.inputs import DEFAULTS
 from tilecast.model.launch import ceil_div
 from tilecast.model.llm.checkpoints.load import ModelLike, load_model
 from tilecast.model.llm.description import Model
+from tilecast.model.llm.formats import PLAIN, Format
+from tilecast.model.llm.layers import Layer, LinearAttention, Matrix, Mlp
+from tilecast.model.llm.reserve import default_fraction
 from tilecast.model.routing import parse_routing
 
 MAX_GPUS, NODE_GPUS = 1024, 8
 PLAIN_BUDGET = Budget.model_construct(chunk_size=8192, max_seqs=1024)  # with no engine
+PLAIN_MEMORY = EngineMemory(fraction=DEFAULTS["memory_fraction"])
 
 
 class Software(TypedDict, total=False):
@@ -39,6 +45,16 @@ class Options(Software, total=False):
     dp_attention: bool | None
 
 
+class Weight(NamedTuple):
+    """One GPU's share of a matrix, as a GEMM meets it."""
+
+    n: int
+    k: int
+    dtype: str  # of the activations
+    weight_dtype: str
+    batch: int = 1
+
+
 @dataclass(frozen=True)
 class Deployment:
     """One replica: `pp` stages of max(`tp`, `ep`) GPUs, over which experts are dealt `ep` ways."""
@@ -50,13 +66,12 @@ class Deployment:
     ep: int
     dp_attention: bool  # each GPU attends for its own sequences, with all heads
     dtype: str
-    weight_dtype: str
-    expert_dtype: str
+    given_weight_dtype: str | None  # for every matrix, in place of the checkpoint's formats
     kv_dtype: str
     routing: str
     impl: str | None
     engine: Engine | None
-    memory_fraction: float
+    given_fraction: float | None
     weight_bytes: int | None
 
     def __post_init__(self) -> None:
@@ -96,6 +111,10 @@ class Deployment:
     def expert_tp(self) -> int:
         return self.stage_gpus // self.ep
 
+    def tp_of(self, kind: Layer) -> int:
+        """The GPUs that share a layer's matrices, apart from its routed experts."""
+        return self.tp if isinstance(kind, Mlp) else self.attention_tp
+
     @property
     def stage_share(self) -> float:
         """The fullest stage's share of the layers."""
@@ -107,14 +126,69 @@ class Deployment:
         return self.engine.budget(self.gpu) if self.engine else PLAIN_BUDGET
 
     @property
+    def memory_rules(self) -> EngineMemory:
+        return self.engine.memory if self.engine else PLAIN_MEMORY
+
+    @cached_property
+    def memory_fraction(self) -> float:
+        rules = self.memory_rules
+        if fraction := self.given_fraction or rules.fraction:
+            return fraction
+        assert rules.reserve
+        return default_fraction(self, rules.reserve)
+
+    @property
+    def weight_dtype(self) -> str:
+        """Of most of the layers' matrices."""
+        return self.given_weight_dtype or _narrower(self.dtype, self.model.weight_dtype)
+
+    @property
+    def expert_dtype(self) -> str:
+        return self.given_weight_dtype or _narrower(
+            self.dtype, self.model.expert_dtype or self.model.weight_dtype
+        )
+
+    @property
     def wide_dtype(self) -> str:
         """The type of whatever is never quantised: the residual stream, the embedding and the head."""
         return self.dtype if ELEMENT_BYTES[self.dtype] >= 2 else "bf16"
 
-    def product_dtype(self, weight_dtype: str) -> str:
-        """The type in which activations meet such a weight. Engines run fp8 weights as fp8 where they can."""
-        narrow = weight_dtype == "fp8" or (weight_dtype == self.dtype and weight_dtype in ("int8", "fp4"))
-        return weight_dtype if narrow and has_tensor_cores(self.gpu, weight_dtype) else self.wide_dtype
+    def format(self, kind: Layer, matrix: str) -> Format:
+        """Of a matrix that may be quantised: the checkpoint's, unless another type was asked for."""
+        return _format(self.model.stored(kind, matrix), self.given_weight_dtype, self.dtype)
+
+    @property
+    def head_format(self) -> Format:
+        stored = self.model.head_format
+        return (
+            stored if stored and self.given_weight_dtype in (None, stored.dtype) else PLAIN[self.wide_dtype]
+        )
+
+    def gemm_dtypes(self, stored: Format) -> tuple[str, str]:
+        """The type in which activations meet such a weight, and the weight's own."""
+        return _gemm_dtypes(stored, self.dtype, self.wide_dtype, self.gpu)
+
+    @cached_property
+    def weights(self) -> dict[Layer, dict[str, Weight]]:
+        """Each kind of layer's matrices, by name."""
+
+        def weight(kind: Layer, name: str, matrix: Matrix) -> Weight:
+            stored = self.format(kind, name) if matrix.quantised else PLAIN[self.wide_dtype]
+            return Weight(matrix.n, matrix.k, *self.gemm_dtypes(stored), matrix.batch)
+
+        shares = {kind: kind.matrices(self.model.hidden, self.tp_of(kind)) for kind in self.model.kinds}
+        return {kind: {name: weight(kind, name, its[name]) for name in its} for kind, its in shares.items()}
+
+    def state_bytes(self, kind: Layer) -> int:
+        """Of one sequence, in one layer."""
+        tp = self.attention_tp
+        if not (self.engine and isinstance(kind, LinearAttention)):
+            return kind.state_bytes(tp)
+        size = int(ELEMENT_BYTES[self.wide_dtype])
+        state_size = size if self.memory_rules.narrow_state and not kind.fp32_state else 4
+        return state_size * kind.state_values(tp) + size * kind.conv_channels(tp) * max(
+            0, kind.conv_width - 1
+        )
 
     @property
     def layout(self) -> str:
@@ -135,10 +209,9 @@ class Deployment:
 def deploy(model: ModelLike, gpu: GpuLike, **options: Unpack[Options]) -> Deployment:
     """Fill in the defaults of options that a public call has checked."""
     given: dict[str, Any] = DEFAULTS | options
-    model, dtype, stated = load_model(model), given["dtype"], given["weight_dtype"]
-    weight_dtype = stated or _narrower(dtype, model.weight_dtype)
-    engine = load_engine(given["engine"])
-    return Deployment(
+    model, dtype = load_model(model), given["dtype"]
+    return _deployment(
+        id(model),
         model,
         load_gpu(gpu),
         given["tp"],
@@ -146,16 +219,35 @@ def deploy(model: ModelLike, gpu: GpuLike, **options: Unpack[Options]) -> Deploy
         given["ep"],
         given["dp_attention"],
         dtype,
-        weight_dtype,
-        stated or _narrower(weight_dtype, model.expert_dtype),
-        given["kv_dtype"] or (dtype if ELEMENT_BYTES[dtype] > 1 or dtype == "fp8" else "bf16"),
+        given["weight_dtype"],
+        given["kv_dtype"] or model.kv_dtype or (dtype if ELEMENT_BYTES[dtype] > 1 or dtype == "fp8" else "bf16"),
         parse_routing(given["routing"]),
         given["impl"],
-        engine,
-        options.get("memory_fraction") or (engine.memory.fraction if engine else DEFAULTS["memory_fraction"]),
+        load_engine(given["engine"]),
+        options.get("memory_fraction"),
         given["weight_bytes"],
     )
 
 
+@lru_cache(maxsize=64)
+def _deployment(identity: int, *fields: Any) -> Deployment:
+    """Steps of one deployment share what it has worked out. Equal models can differ in their caveats."""
+    return Deployment(*fields)
+
+
 def _narrower(dtype: str, stored: str | None) -> str:
     return stored if stored and ELEMENT_BYTES[stored] <= ELEMENT_BYTES[dtype] else dtype
+
+
+def _format(stored: Format | None, given: str | None, dtype: str) -> Format:
+    wanted = given or _narrower(dtype, stored.dtype if stored else None)
+    return stored if stored and stored.dtype == wanted else PLAIN[wanted]
+
+
+@lru_cache(maxsize=256)
+def _gemm_dtypes(stored: Format, dtype: str, wide_dtype: str, gpu: Gpu) -> tuple[str, str]:
+    """A narrow `dtype` also narrows the activations of weights that have that type."""
+    narrow = dtype if dtype == stored.dtype and dtype in ("fp8", "int8", "fp4") else stored.activations
+    if narrow not in ("fp8", "int8", "fp4") or not has_tensor_cores(gpu, narrow):
+        return wide_dtype, stored.sized_dtype
+    return stored.sized_dtype if narrow == stored.dtype else narrow, stored.sized_dtype

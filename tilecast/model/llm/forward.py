@@ -6,7 +6,7 @@ from tilecast.model.estimate import Workload
 from tilecast.model.launch import ceil_div
 from tilecast.model.llm.attention import attention_calls
 from tilecast.model.llm.deployment import Deployment
-from tilecast.model.llm.layers import Matrix, Mlp, Moe
+from tilecast.model.llm.layers import EXPERTS, Mlp, Moe
 from tilecast.model.llm.operations import (
     Call,
     Calls,
@@ -17,7 +17,7 @@ from tilecast.model.llm.operations import (
     one_pass,
     product,
 )
-from tilecast.model.workloads import Experts, HostWork
+from tilecast.model.workloads import Experts, Gemm, HostWork
 
 
 def forward_calls(deployment: Deployment, parts: Parts) -> Iterator[tuple[int, Iterable[Call]]]:
@@ -27,10 +27,11 @@ def forward_calls(deployment: Deployment, parts: Parts) -> Iterator[tuple[int, I
     tp_group = fullest_share(parts, deployment.stage_gpus // deployment.tp)
     own_tokens = count_tokens(own)
 
-    yield layers, _residual(deployment, own_tokens)
+    yield 1, _residual(deployment, own_tokens)
     for layer in model.attention:
         yield layer.layers, attention_calls(deployment, layer, own)
-    yield layers, _all_reduce(deployment, deployment.attention_tp, own_tokens)
+    attentions = sum([layer.layers for layer in model.attention])
+    yield attentions, _all_reduce(deployment, deployment.attention_tp, own_tokens)
     for kind in model.feed_forward:
         if isinstance(kind, Mlp):
             yield kind.layers, _dense(deployment, kind, count_tokens(tp_group))
@@ -47,17 +48,18 @@ def forward_calls(deployment: Deployment, parts: Parts) -> Iterator[tuple[int, I
 
 
 def _residual(deployment: Deployment, tokens: int) -> Calls:
-    """What one layer does to the residual stream, around its attention and its MLP."""
+    """What the layers do to the residual stream, around each attention and MLP."""
     model = deployment.model
     hidden, streams = model.hidden, model.streams
-    yield Call("add and norm", "elementwise", _add_and_norm(deployment, tokens), 1 if model.norms == 1 else 2)
+    adds = model.layers if model.norms == 1 else model.sublayers
+    yield Call("add and norm", "elementwise", _add_and_norm(deployment, tokens), adds)
     if model.norms > 2 and deployment.engine:  # a bare step fuses these too
         alone = one_pass(deployment, "norm", tokens, hidden, hidden, flops=3, reduces=True)
-        yield alone._replace(repeats=model.norms - 2)
+        yield alone._replace(repeats=model.layers * (model.norms - 2))
     if streams > 1:
         values = (streams + 1) * hidden
         mix = one_pass(deployment, "mix residual streams", tokens, values, values, 2 * streams, reduces=True)
-        yield mix._replace(repeats=4)
+        yield mix._replace(repeats=2 * model.sublayers)
 
 
 def _add_and_norm(deployment: Deployment, tokens: int) -> Workload:
@@ -65,16 +67,18 @@ def _add_and_norm(deployment: Deployment, tokens: int) -> Workload:
     return one_pass(deployment, "add and norm", tokens, both, both, flops=2, reduces=True).workload
 
 
-def _mlp(deployment: Deployment, mlp: Mlp, tp: int, tokens: int, prefix: str = "") -> Calls:
-    (up_name, up), (down_name, down) = mlp.matrices(deployment.model.hidden, tp).items()
-    activation = "activation times up" if mlp.gated else "activation"
-    yield product(deployment, prefix + up_name, tokens, up)
-    yield one_pass(deployment, prefix + activation, tokens, up.n, down.k, flops=4, exps=1)
-    yield product(deployment, prefix + down_name, tokens, down)
+def _mlp(deployment: Deployment, layer: Mlp | Moe, tokens: int) -> Calls:
+    """A dense MLP, or a mixture's shared expert."""
+    *_, (up_name, up), (down_name, down) = deployment.weights[layer].items()
+    activation = "activation times up" if layer.gated else "activation"
+    activation = activation if isinstance(layer, Mlp) else f"shared {activation}"
+    yield product(up_name, tokens, up)
+    yield one_pass(deployment, activation, tokens, up.n, down.k, flops=4, exps=1)
+    yield product(down_name, tokens, down)
 
 
 def _dense(deployment: Deployment, mlp: Mlp, tokens: int) -> Calls:
-    yield from _mlp(deployment, mlp, deployment.tp, tokens)
+    yield from _mlp(deployment, mlp, tokens)
     if deployment.dp_attention:
         yield from _gather_and_scatter(deployment, deployment.tp, tokens)
     else:
@@ -84,15 +88,16 @@ def _dense(deployment: Deployment, mlp: Mlp, tokens: int) -> Calls:
 def _mixture(deployment: Deployment, moe: Moe, own_tokens: int, tokens: int) -> Calls:
     """A GPU routes its own tokens and runs the shared expert on them; its routed experts serve everyone's."""
     hidden, gpus = deployment.model.hidden, deployment.stage_gpus
-    yield product(deployment, "router", own_tokens, moe.matrices(hidden, 1)["router"])
-    dtype = deployment.product_dtype(deployment.expert_dtype)
-    width = ceil_div(moe.width, deployment.expert_tp)
-    routing, stored = deployment.routing, deployment.expert_dtype
-    routed = Experts(tokens, hidden, width, moe.experts, moe.topk, routing, dtype, stored, deployment.ep)
-    yield Call("routed experts", "experts", routed)
+    for name, weight in deployment.weights[moe].items():
+        if not name.startswith("shared"):
+            yield product(name, own_tokens, weight)
+    hidden, dtypes = moe.latent_dim or hidden, deployment.gemm_dtypes(deployment.format(moe, EXPERTS))
+    # For experts with no gate, gated ones with the same weights and FLOPs stand in.
+    width = ceil_div((2 + moe.gated) * moe.width, 3 * deployment.expert_tp)
+    routed = Experts(tokens, hidden, width, moe.experts, moe.topk, deployment.routing, *dtypes, deployment.ep)
+    yield Call(EXPERTS, "experts", routed, stand_in=not moe.gated)
     if moe.shared_width:
-        shared = Mlp(layers=moe.layers, width=moe.shared_width)
-        yield from _mlp(deployment, shared, deployment.attention_tp, own_tokens, "shared ")
+        yield from _mlp(deployment, moe, own_tokens)
     if deployment.attention_groups == 1:  # every GPU already has every token
         yield from _all_reduce(deployment, gpus, tokens)
     elif deployment.ep == 1:
@@ -106,7 +111,8 @@ def _mixture(deployment: Deployment, moe: Moe, own_tokens: int, tokens: int) -> 
 def _head(deployment: Deployment, rows: int) -> Calls:
     model, tp = deployment.model, deployment.tp
     yield Call("last norm", "elementwise", _add_and_norm(deployment, rows))
-    yield product(deployment, "head", rows, Matrix(ceil_div(model.vocab, tp), model.hidden, 1, False))
+    dtypes = deployment.gemm_dtypes(deployment.head_format)
+    yield Call("head", "matmul", Gemm(rows, ceil_div(model.vocab, tp), model.hidden, *dtypes))
     yield from exchange(deployment, "gather logits", "allgather", tp, rows * model.vocab)
 
 

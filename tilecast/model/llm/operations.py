@@ -6,8 +6,7 @@ from typing import Literal, NamedTuple
 from tilecast.model.dtypes import ELEMENT_BYTES
 from tilecast.model.estimate import Workload
 from tilecast.model.launch import ceil_div
-from tilecast.model.llm.deployment import Deployment
-from tilecast.model.llm.layers import Matrix
+from tilecast.model.llm.deployment import Deployment, Weight
 from tilecast.model.workloads import Collective, Elementwise, Gemm
 
 Group = Literal["attention", "matmul", "experts", "elementwise", "communication", "engine"]
@@ -61,10 +60,8 @@ class Call(NamedTuple):
 Calls = Iterator[Call]
 
 
-def product(deployment: Deployment, name: str, tokens: int, matrix: Matrix) -> Call:
-    weight_dtype = deployment.weight_dtype if matrix.quantised else deployment.wide_dtype
-    dtype = deployment.product_dtype(weight_dtype)
-    return Call(name, "matmul", Gemm(tokens, matrix.n, matrix.k, dtype, weight_dtype, matrix.batch))
+def product(name: str, tokens: int, weight: Weight) -> Call:
+    return Call(name, "matmul", Gemm(tokens, *weight))
 
 
 def one_pass(

@@ -4,44 +4,39 @@ import difflib
 import json
 import os
 import re
-from functools import cache
+from dataclasses import replace
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 from tilecast.errors import InputError
 from tilecast.files import read_text
-from tilecast.model.llm import layers
 from tilecast.model.llm.checkpoints.config import read_config
-from tilecast.model.llm.checkpoints.config_keys import read_tables
-from tilecast.model.llm.description import Model
+from tilecast.model.llm.checkpoints.hub import HubError, fetch
+from tilecast.model.llm.checkpoints.presets import preset, presets
+from tilecast.model.llm.description import Caveat, Model
 
 ModelLike = str | os.PathLike[str] | Model
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_KINDS = {
-    "grouped": layers.GroupedAttention,
-    "latent": layers.LatentAttention,
-    "compressed": layers.CompressedAttention,
-    "linear": layers.LinearAttention,
-    "mlp": layers.Mlp,
-    "moe": layers.Moe,
-}
+CONFIG, QUANT_CONFIG = "config.json", "hf_quant_config.json"
+MAX_CONFIG_BYTES = 16 * 2**20  # some list every expert of every layer
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 
 
 def model_names() -> list[str]:
     """The presets."""
-    return list(_presets())
+    return list(presets())
 
 
 def load_model(model: ModelLike) -> Model:
     if isinstance(model, Model):
         return model
     text = os.fspath(model).strip()
-    if isinstance(model, str) and text.lower() in _presets():
-        return _preset(text.lower())
+    if isinstance(model, str) and text.lower() in presets():
+        return preset(text.lower())
     path = Path(os.path.expanduser(text))  # noqa: PTH111, since Path's own raises for an unknown user
     if text and os.path.isdir(path):  # noqa: PTH112, since Path's own raises for too long a name
-        return _from_file(path / "config.json")
+        return _from_file(path / CONFIG)
     if text and (os.path.lexists(path) or path.suffix.lower() == ".json" or not isinstance(model, str)):
         return _from_file(path)
     if _HUB_ID.fullmatch(text):
@@ -49,62 +44,71 @@ def load_model(model: ModelLike) -> Model:
     raise InputError(f"unknown model {text[:80]!r}; {_way_out(text, 'a config.json or a Hugging Face id')}")
 
 
-@cache
-def _presets() -> dict[str, dict[str, Any]]:
-    return read_tables(Path(__file__).with_name("presets.toml"))
+def _from_file(path: Path) -> Model:
+    """config.json pairs with hf_quant_config.json, and NAME_config.json with NAME_hf_quant_config.json."""
+    if path.name.endswith(QUANT_CONFIG):
+        raise InputError(f"{path} holds only the quantisation; give the {CONFIG} beside it, or their folder")
+    name = path.absolute().parent.name if path.name == CONFIG else path.stem
+    text, beside = _text(path), path.with_name(path.name.removesuffix(CONFIG) + QUANT_CONFIG)
+    if os.path.lexists(beside):
+        return _read(text, name, str(path), _text(beside), str(beside))
+    model = _read(text, name, str(path))
+    unpaired = os.path.lexists(path.with_name(QUANT_CONFIG)) and not _is_quantised(model)
+    return _doubting(model, Caveat("unpaired", (QUANT_CONFIG,))) if unpaired else model
 
 
 @cache
-def _preset(name: str) -> Model:
-    table = dict(_presets()[name])
-    for part in ("attention", "feed_forward"):
-        table[part] = tuple(_layer(**layer) for layer in table[part])
-    return Model(name=name, **table)
+def _from_hub(hub_id: str) -> Model:
+    repository, _, revision = hub_id.partition("@")
+    try:
+        if not (path := fetch(repository, revision or None, CONFIG)):
+            raise HubError(f"has no {CONFIG}", "the id of the model that it was made from")
+    except HubError as error:
+        cause, remedy = error.args
+        raise InputError(f"{hub_id} {cause}; {_way_out(repository.partition('/')[2], remedy)}") from None
+    if _is_quantised(model := _read(text := _text(path), hub_id, hub_id)):
+        return model
+    try:
+        beside = fetch(repository, revision or None, QUANT_CONFIG)
+    except HubError as error:
+        return _doubting(model, Caveat("unfetched", (f"{QUANT_CONFIG} {error.args[0]}",)))
+    return _read(text, hub_id, hub_id, _text(beside), f"{hub_id}'s {QUANT_CONFIG}") if beside else model
 
 
-def _layer(kind: str, **dimensions: Any) -> layers.Layer:
-    layer: layers.Layer = _KINDS[kind](**dimensions)
-    return layer
+def _text(path: Path) -> str:
+    return read_text(path, MAX_CONFIG_BYTES)
 
 
-def _from_file(path: Path, hub_id: str = "") -> Model:
-    text, source = read_text(path), hub_id or str(path)
-    name = hub_id or (path.absolute().parent.name if path.name == "config.json" else path.stem)
+@lru_cache(maxsize=8)  # a sweep asks for one file many times
+def _read(text: str, name: str, source: str, quant_text: str | None = None, quant_source: str = "") -> Model:
+    config = _parsed(text, source)
+    quant_config = None if quant_text is None else _parsed(quant_text, quant_source)
+    try:
+        return read_config(config, name, source, quant_config)
+    except InputError as error:
+        raise InputError(f"{source}{f', with {quant_source}' * bool(quant_source)}: {error}") from None
+
+
+def _parsed(text: str, source: str) -> dict[str, Any]:
     try:
         config = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{source} is not valid JSON: {error}") from None
     if not isinstance(config, dict):
-        raise InputError(f"{source} is not a model's config.json: it holds no JSON object")
-    try:
-        return read_config(config, name, source)
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from None
+        raise InputError(f"{source} is not a model's config: it holds no JSON object")
+    return config
 
 
-@cache
-def _from_hub(hub_id: str) -> Model:
-    from huggingface_hub import errors, hf_hub_download
+def _is_quantised(model: Model) -> bool:
+    return any(kind.formats for kind in model.kinds)
 
-    try:
-        path = hf_hub_download(hub_id, "config.json")
-    except errors.GatedRepoError:
-        cause, remedy = "is gated", "a token in HF_TOKEN, once you have accepted its licence"
-    except errors.LocalEntryNotFoundError:
-        cause, remedy = "is not cached, and Hugging Face is out of reach", "the path of its config.json"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        cause, remedy = "is no file here and no public model", "the right id, or a token in HF_TOKEN"
-    except errors.EntryNotFoundError:
-        cause, remedy = "has no config.json", "the id of the model that it was made from"
-    except Exception as error:  # the HTTP library, and so its errors, change with huggingface_hub's version
-        cause, remedy = f"could not be fetched ({type(error).__name__})", "the path of its config.json"
-    else:
-        return _from_file(Path(path), hub_id)
-    raise InputError(f"{hub_id} {cause}; {_way_out(hub_id.partition('/')[2], remedy)}")
+
+def _doubting(model: Model, caveat: Caveat) -> Model:
+    return replace(model, caveats=(*model.caveats, caveat))
 
 
 def _way_out(name: str, remedy: str) -> str:
-    nearest = difflib.get_close_matches(name.lower()[:80], _presets(), n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(name.lower()[:80], presets(), n=1, cutoff=0.5)
     if nearest:
         return f"did you mean the preset {nearest[0]}? Otherwise give {remedy}"
     return f"give {remedy}, or a preset that 'tilecast models' lists"
