@@ -45,6 +45,12 @@ def quantisation(deployment: Deployment) -> str:
     return ", ".join(named + [f"the rest {rest}"] * bool(rest))
 
 
+def weights_fact(deployment: Deployment) -> str:
+    """Such as "fp8 weights" or "MXFP4 experts, the rest bf16"."""
+    name = quantisation(deployment)
+    return name if "," in name else f"{name} weights"
+
+
 def _name(stored: Format) -> str:
     """With the bits of its activations, where they are not the usual ones for that name."""
     usual = stored.dtype if stored.dtype == "fp8" or stored.name == "NVFP4" else None

@@ -5,6 +5,7 @@ from functools import lru_cache, partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tilecast.explain.checkpoints import quantisation
 from tilecast.explain.gap import gap, step_gap
 from tilecast.explain.remedies import doublings
 from tilecast.explain.verdicts import cause, experts_touched, longer_phase, step_cause
@@ -109,6 +110,11 @@ SIMULATION = _declare(
     simulated_us=Key("simulated", "us", "The time of the block-by-block simulation.", _simulated_us),
     simulated_hbm_read_bytes=Key("simulated read", "bytes", "Its reads from HBM.", _simulated_reads),
 )
+FORMATS = _declare(
+    quantisation=Key(
+        "quantisation", "", "The weights' formats, in words.", lambda one: quantisation(one.deployment)
+    )
+)
 STEP: Keys = {
     **_declare(phase=Key("phase", "", "decode or prefill.")),
     **TIME,
@@ -120,6 +126,7 @@ STEP: Keys = {
     **TRAFFIC,
     **_declare(experts_touched=Key("experts", "", "Experts that a GPU reads per layer.", experts_touched)),
     "reason": lambda _: None,
+    **FORMATS,
 }
 MEMORY: Keys = {
     **_declare(
@@ -131,7 +138,7 @@ MEMORY: Keys = {
     **_declare(
         max_batch=Key("largest batch", "sequences", "The largest batch that fits at this context."),
         max_context=Key("longest context", "tokens", "The longest context that fits at this batch."),
-        capacity_bytes=Key("capacity", "bytes", "All of the GPU's memory."),
+        capacity_bytes=Key("capacity", "bytes", "All of the GPU's memory, or what an engine sees."),
         reserve_bytes=Key("reserve", "bytes", "What `memory_fraction` leaves unused."),
         activation_bytes=Key("activations", "bytes", "The peak of a step's activations."),
         state_bytes=Key("state", "bytes", "The sequences' recurrent state."),
@@ -139,7 +146,13 @@ MEMORY: Keys = {
         free_bytes=Key("free", "bytes", "What is left after the cache; below zero, the shortfall."),
         kv_bytes_per_token=Key("KV per token", "bytes", "The mean over a sequence of this length."),
         token_capacity=Key("KV capacity", "tokens", "Tokens that the cache's space holds."),
+        vision_bytes=Key("vision tower", "bytes", "The vision tower, which only an engine loads."),
+        graph_bytes=Key("CUDA graphs", "bytes", "An engine's graphs, where its fraction covers them."),
+        overhead_bytes=Key(
+            "engine's overhead", "bytes", "Its memory outside torch, its tables and its padding."
+        ),
     ),
+    **FORMATS,
 }
 SPECULATION = _declare(
     "speculation",
@@ -173,6 +186,7 @@ REQUESTS: Keys = {
     "weakest": STEP["weakest"],
     "bound": lambda run: longer_phase(run).bound,
     **SPECULATION,
+    **FORMATS,
 }
 CHOICE: Keys = {
     **_declare(

@@ -5,13 +5,14 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from tilecast.grouping import grouped
-from tilecast.hw_profiles import Evidence, Gpu
+from tilecast.hw_profiles import Evidence, Gpu, load_gpu
+from tilecast.hw_profiles.figures import figures
 from tilecast.model.dtypes import peak_flops
 from tilecast.model.estimate import Estimate
 from tilecast.model.llm import Operation, Step
 from tilecast.model.resources import RESOURCES, Bound, Traffic
 from tilecast.model.workloads import Experts
-from tilecast.readable import counted, metric, percent, size
+from tilecast.readable import counted, listed, metric, percent, size
 from tilecast.serving import Generation
 
 EVIDENCE: dict[Evidence, str] = {
@@ -35,6 +36,10 @@ class Share(NamedTuple):
     flops: float
     traffic: Traffic
     bound: Bound  # of the longest
+
+
+# Figures that differ between cards of one architecture.
+VARY_BY_CARD = {"smem_per_sm", "l2_capacity", "max_warps_per_sm", "power_limit", "link_bandwidth"}
 
 
 def label_of(operation: str) -> str:
@@ -125,8 +130,22 @@ def request_cause(run: Generation) -> str:
 
 
 def borrowings(gpus: Iterable[Gpu]) -> Iterator[str]:
+    gpus = list(gpus)
     for name, lender in {gpu.name: gpu.borrowed_from for gpu in gpus if gpu.borrowed_from}.items():
         yield f"{name} has no measurements of its own; its efficiencies are borrowed from {lender}."
+    yield from dict.fromkeys(filter(None, map(_unstated, gpus)))
+
+
+def _unstated(gpu: Gpu) -> str:
+    left = set(gpu.unstated) - {override.partition("=")[0] for override in gpu.overrides}
+    if not left:
+        return ""
+    shown = [f"{one.name} {one.text}" for one in figures(gpu) if one.name in left & VARY_BY_CARD]
+    others = [counted(len(left) - len(shown), "more figure" if shown else "figure")] * (
+        len(left) > len(shown)
+    )
+    lender = load_gpu(gpu.arch.reference_gpu).label
+    return f"{gpu.name}'s file leaves some figures out, so it borrows {listed(shown + others)} from {lender}."
 
 
 def requests_fact(run: Generation) -> str:

@@ -12,9 +12,9 @@ from tilecast.hw_profiles import families
 from tilecast.hw_profiles.architectures import ARCHITECTURES
 from tilecast.hw_profiles.constants import KernelConstants
 from tilecast.hw_profiles.engine import builtin_engine
-from tilecast.hw_profiles.figures import DIMENSIONS, amend, override, table_in
+from tilecast.hw_profiles.figures import DIMENSIONS, RATED, amend, override, table_in
 from tilecast.hw_profiles.reading import checked, is_path, read_profile
-from tilecast.hw_profiles.schema import Gpu
+from tilecast.hw_profiles.schema import CHIP_RATES, Gpu
 
 GPU_FOLDER = Path(__file__).parent / "gpus"
 
@@ -102,7 +102,9 @@ def _from_keys(keys: dict[str, Any]) -> Gpu:
             raise unknown("architecture", keys["architecture"], ARCHITECTURES)
 
     base = _base_of(keys)
-    keys.pop("base", None)
+    if keys.pop("base", None) is None:
+        stated = {CHIP_RATES[name][0] if name in CHIP_RATES else name for name in keys}
+        keys["unstated"] = tuple(name for name in RATED if name not in stated and getattr(base, name))
     if keys.get("architecture", base.architecture) != base.architecture:
         base = checked(Gpu, dict(base) | {"kernels": families.kernel_constants(keys["architecture"])})
     lender = "" if "measured" in keys else base.name

@@ -86,6 +86,7 @@ class Gpu(Table):
     # By family and kind of workload. Empty once a figure changes.
     accuracy: dict[str, dict[str, Accuracy]] = Field(default_factory=dict)
     borrowed_from: str = ""  # the GPU that lent its efficiencies, if this one has none of its own
+    unstated: tuple[str, ...] = ()  # the figures that a file with no base left to its reference GPU
     overrides: tuple[str, ...] = ()
     file: str = ""  # the profile's whole path, unless it is built in
 

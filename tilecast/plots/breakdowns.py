@@ -103,9 +103,11 @@ def memory_budget(
     """What fills each GPU, with what is left or lacking."""
     bars = []
     for name, memory in _by_name(memories).items():
-        working_bytes = memory.activation_bytes + memory.state_bytes
+        working_bytes = (
+            memory.activation_bytes + memory.state_bytes + memory.graph_bytes + memory.overhead_bytes
+        )
         held = (
-            memory.weight_bytes,
+            memory.weight_bytes + memory.vision_bytes,
             memory.kv_bytes,
             working_bytes,
             memory.reserve_bytes,

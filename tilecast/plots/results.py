@@ -1,5 +1,6 @@
 """What the figures read from predictions: bytes by level, and the question."""
 
+from tilecast.explain.checkpoints import weights_fact
 from tilecast.model.resources import Traffic
 from tilecast.readable import counted, listed
 from tilecast.serving import Comparison
@@ -25,7 +26,7 @@ def question(comparison: Comparison) -> str:
     limits = {"TTFT": comparison.max_ttft_ms, "TPOT": comparison.max_tpot_ms}
     targets = [f"{ms:,g} ms {what}" for what, ms in limits.items() if ms]
     parts = [
-        f"{comparison.model.name} with {run.deployment.weight_dtype} weights",
+        f"{comparison.model.name} with {weights_fact(run.deployment)}",
         f"{run.input_len:,} tokens in and {run.output_len:,} out",
         f"at most {listed(targets)}" if targets else "no latency target",
         f"{counted(comparison.users, 'user')} at once" if comparison.users else "",

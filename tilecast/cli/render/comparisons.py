@@ -6,6 +6,7 @@ from tilecast.cli.render.columns import print_records
 from tilecast.cli.render.requests import print_steps
 from tilecast.cli.render.summary import print_facts
 from tilecast.cli.render.terminal import Styled, say, say_heading
+from tilecast.explain.checkpoints import weights_fact
 from tilecast.explain.results import Record
 from tilecast.explain.verdicts import borrowings, label_of, requests_fact
 from tilecast.readable import dollars, listed
@@ -46,7 +47,7 @@ def _print_reasons(comparison: Comparison) -> None:
     best = choices[0].best
     engine = f"{best.deployment.engine}'s" if best.deployment.engine else "no engine's"
     notes = dict.fromkeys(note for choice in choices for note in choice.best.notes)
-    assumed = f"Assumed: {requests_fact(best)}; {best.deployment.weight_dtype} weights; {engine} fixed costs."
+    assumed = f"Assumed: {requests_fact(best)}; {weights_fact(best.deployment)}; {engine} fixed costs."
     say(" ".join([assumed, *notes, *borrowings(choice.gpu for choice in choices)]), style="dim")
 
 

@@ -32,7 +32,9 @@ def _verdict(held: Memory) -> str:
             f"batch {held.max_batch:,} at this context, "
             f"or a context of {held.max_context:,} at this batch{beyond}."
         )
-    if held.kv_space_bytes:
+    if held.kv_space_bytes >= held.kv_bytes > 0:
+        cause = f"the pool for recurrent state holds a batch of {held.max_batch:,}"
+    elif held.kv_space_bytes:
         cause = f"the cache needs {size(held.kv_bytes)} and has {size(held.kv_space_bytes)}"
     else:
         cause = f"{size(held.weight_bytes)} of weights leave no room for a cache"
@@ -42,9 +44,12 @@ def _verdict(held: Memory) -> str:
 def _print_budget(held: Memory) -> None:
     parts = {
         "weights": held.weight_bytes,
+        "vision tower": held.vision_bytes,
         "KV cache": held.kv_bytes,
         "recurrent state": held.state_bytes,
         "activations": held.activation_bytes,
+        "CUDA graphs": held.graph_bytes,
+        "engine's overhead": held.overhead_bytes,
         f"reserve (--memory-fraction {held.deployment.memory_fraction:g})": held.reserve_bytes,
         "free" if held.fits else Styled("short", "red"): abs(held.free_bytes),
     }

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tilecast.cli.render import comparisons, kernels, memory, overview, requests, steps, working
 from tilecast.cli.render.columns import label
 from tilecast.cli.render.terminal import captured, note, progress, say, say_heading
-from tilecast.errors import InputError
+from tilecast.errors import InputError, flag, respelled
 from tilecast.explain import results
 from tilecast.explain.results import Record
 from tilecast.explain.verdicts import borrowings
@@ -102,7 +102,7 @@ def batches(rows: Iterable[Record]) -> Iterator[list[Record]]:
 
 def print_warnings(warnings: Iterable[str]) -> None:
     for warning in warnings:
-        note(f"warning: {warning}")
+        note(f"warning: {respelled(warning, flag)}")
 
 
 def _again(kind: Kind, one: Answer) -> Any:

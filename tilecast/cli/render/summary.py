@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from tilecast.cli.render.terminal import INDENT, Styled, print_table, say
 from tilecast.errors import flag, respelled
+from tilecast.explain.checkpoints import weights_fact
 from tilecast.explain.remedies import WhatIf
 from tilecast.explain.verdicts import EVIDENCE, label_of
 from tilecast.hw_profiles import Evidence
@@ -60,11 +61,12 @@ def where(deployment: Deployment) -> str:
 
 
 def set_up_fact(deployment: Deployment, *first: str) -> str:
-    formats = {"weights": deployment.weight_dtype, "cache": deployment.kv_dtype}
-    narrowed = [f"{dtype} {part}" for part, dtype in formats.items() if dtype != deployment.dtype]
-    return ", ".join(
-        filter(None, [*first, str(deployment.engine or ""), deployment.layout, deployment.dtype, *narrowed])
+    formats = weights_fact(deployment), f"{deployment.kv_dtype} cache"
+    narrowed = [text for text in formats if not text.startswith(f"{deployment.dtype} ") or "," in text]
+    plain = ", ".join(
+        filter(None, [*first, str(deployment.engine or ""), deployment.layout, deployment.dtype])
     )
+    return ("; " if "," in formats[0] else ", ").join([plain, *narrowed])
 
 
 def memory_fact(memory: Memory) -> str:

@@ -62,7 +62,9 @@ INPUTS = {
         "Number formats",
         Input("dtype", "Of the activations: bf16, fp16, fp8, int8 or fp32.", "bf16", form=DTYPE),
         Input("weight_dtype", "Of the weights: also int4, fp4.", auto="as stored, or `dtype`", form=DTYPE),
-        Input("kv_dtype", "Of the KV cache.", auto="`dtype`", form=DTYPE, aliases="kv_cache_dtype"),
+        Input(
+            "kv_dtype", "Of the KV cache.", auto="as stored, or `dtype`", form=DTYPE, aliases="kv_cache_dtype"
+        ),
     ),
     **_section(
         "Parallelism",

@@ -220,7 +220,9 @@ def deploy(model: ModelLike, gpu: GpuLike, **options: Unpack[Options]) -> Deploy
         given["dp_attention"],
         dtype,
         given["weight_dtype"],
-        given["kv_dtype"] or model.kv_dtype or (dtype if ELEMENT_BYTES[dtype] > 1 or dtype == "fp8" else "bf16"),
+        given["kv_dtype"]
+        or model.kv_dtype
+        or (dtype if ELEMENT_BYTES[dtype] > 1 or dtype == "fp8" else "bf16"),
         parse_routing(given["routing"]),
         given["impl"],
         load_engine(given["engine"]),

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from tilecast.errors import flag, respelled
 from tilecast.explain import verdicts
+from tilecast.explain.checkpoints import weights_fact
 from tilecast.explain.results import RESULTS
 from tilecast.hw_profiles import Gpu
 from tilecast.plots.breakdowns import memory_budget, time_by_kind
@@ -191,7 +192,7 @@ def _assumptions(comparison: Comparison) -> Section:
     facts = {
         "Model": f"{model.name}: {parameters(model.parameters)} parameters{active}, "
         f"{counted(model.layers, 'layer')}, {model.summary}.",
-        "Formats": f"{deployment.weight_dtype} weights, {deployment.dtype} activations, "
+        "Formats": f"{weights_fact(deployment)}; {deployment.dtype} activations; "
         f"{deployment.kv_dtype} KV cache.",
         "Requests": f"{verdicts.requests_fact(run)}. {MODES[run.mode]}",
         "Software": f"{engine} fixed costs are included"
