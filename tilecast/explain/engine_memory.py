@@ -36,16 +36,11 @@ def memory_notes(memory: Memory) -> Iterator[str]:
             f"{engine.title} sets aside a pool for recurrent state, in which each running sequence takes "
             f"{rules.state_slots} slots; the pool also limits the batch."
         )
-    alone = replace(memory, batch=1)
-    if (
-        memory.fits
-        and not rules.reserve
-        and model.max_context > memory.context
-        and not alone.at(model.max_context).fits
-    ):
+    longest = replace(memory, batch=1).max_context if memory.fits and not rules.reserve else 0
+    if 0 < longest < model.max_context:
         yield (
             f"{engine.title} starts only if its longest sequence fits, so lower that limit from the model's "
-            f"{model.max_context:,} tokens to at most {alone.max_context:,}."
+            f"{model.max_context:,} tokens to at most {longest:,}."
         )
 
 
@@ -58,7 +53,7 @@ def memory_warnings(memory: Memory) -> Iterator[str]:
         way_out = f"it takes {layout_arguments(other)}" if other else "use fewer GPUs"
         yield f"{engine.title} refuses this layout, since {_cause(refused)}; {way_out}"
     if engine.memory.reserve and deployment.given_fraction:
-        needed = activation_bytes(deployment, memory.context)
+        needed = activation_bytes(deployment)
         if needed > memory.reserve_bytes:
             yield (
                 f"{engine.title} runs its steps outside `memory_fraction`, which leaves "

@@ -103,7 +103,8 @@ def test_window_layers_with_their_own_heads_and_a_narrower_v(model_with):
 
 def test_a_vision_tower_takes_an_engines_cache_space_and_is_no_weight(small, model_with):
     tower = {"depth": 2, "hidden_size": 128, "intermediate_size": 256}
-    seeing, blind = model_with(text_config=small, vision_config=tower), model_with()
+    text = small | {"model_type": "qwen2"}
+    seeing, blind = model_with(text_config=text, vision_config=tower), model_with(**text)
     with_it, without = (memory(model, gpu="h100", engine="vllm") for model in (seeing, blind))
     assert with_it.weight_bytes == without.weight_bytes
     assert without.kv_space_bytes - with_it.kv_space_bytes == 2 * (2 * 128 * (512 + 512) + 128 * (128 + 256))

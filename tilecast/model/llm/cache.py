@@ -22,6 +22,10 @@ class Cache(NamedTuple):
     pools: tuple[Pool, ...]
     state_bytes: int  # of a sequence
     step_tokens: int  # of a prompt, which window layers hold beyond their window until the step ends
+    gathered: Pool  # the workspace into which an indexer copies its keys
+
+    def workspace_bytes(self, context: int) -> int:
+        return round(self.gathered.row_bytes * self.gathered.rows.held(context))
 
     def sequence_bytes(self, context: int) -> int:
         return round(sum(row_bytes * rows.held(context) for rows, row_bytes in self.pools))
@@ -44,7 +48,10 @@ def cache_of(deployment: Deployment) -> Cache:
             if rows.window and rules.window_pool and isinstance(kind, GroupedAttention):
                 rows, size = rows._replace(window=0), size * window_share(deployment)
             pools.append(Pool(rows, size))
-    return Cache(tuple(pools), round(state_bytes), deployment.budget.chunk_size if rules.groups_layers else 0)
+    keys = next((pool.rows for pool in pools if pool.rows.indexer), Rows(0))
+    gathered = Pool(keys, rules.indexer_workspace_contexts * keys.packed_fp8_bytes)
+    step_tokens = deployment.budget.chunk_size if rules.groups_layers else 0
+    return Cache(tuple(pools), round(state_bytes), step_tokens, gathered)
 
 
 def window_share(deployment: Deployment) -> float:

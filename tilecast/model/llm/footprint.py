@@ -66,7 +66,7 @@ class Memory(Result):
         """The peak of the largest step, or 0 for an engine that leaves it to the reserve."""
         if self.deployment.memory_rules.reserve:
             return 0
-        return working_memory.activation_bytes(self.deployment, self.context)
+        return working_memory.activation_bytes(self.deployment) + self._cache.workspace_bytes(self.context)
 
     @property
     def state_bytes(self) -> int:
@@ -76,7 +76,7 @@ class Memory(Result):
     @property
     def kv_bytes(self) -> int:
         """With no rounding to pages."""
-        return self._sequences * self._sequence_kv_bytes + self._cache.step_bytes(self.context)
+        return self._sequences * self._sequence_kv_bytes(self.context) + self._cache.step_bytes(self.context)
 
     @property
     def kv_space_bytes(self) -> int:
@@ -85,20 +85,18 @@ class Memory(Result):
     @property
     def kv_bytes_per_token(self) -> float:
         """The mean over a sequence of this length, which a window lowers."""
-        return self._sequence_kv_bytes / self.context
+        return self._sequence_kv_bytes(self.context) / self.context
 
     @property
     def token_capacity(self) -> int:
         """Tokens that the cache's space holds, in sequences of this length."""
         space = max(0, self.kv_space_bytes - self._cache.step_bytes(self.context))
-        return space * self.context // max(1, self._sequence_kv_bytes)
+        return space * self.context // max(1, self._sequence_kv_bytes(self.context))
 
     @property
     def free_bytes(self) -> int:
         """Below zero, the shortfall: of the cache's space, or of a pool that holds only state."""
-        free = self._room_bytes - self.state_bytes - self.kv_bytes
-        short = self._sequences * self._slot_bytes - self._state_pool_bytes if self._state_pool_bytes else 0
-        return min(free, -short) if short > 0 else free
+        return self._free_bytes(self.context)
 
     @property
     def fits(self) -> bool:
@@ -109,14 +107,14 @@ class Memory(Result):
         """The most sequences of this length that the replica holds."""
         room, pool = self._room_bytes - self._cache.step_bytes(self.context), self._state_pool_bytes
         most = max(0, room - pool) // max(
-            1, self._sequence_kv_bytes + (0 if pool else self._cache.state_bytes)
+            1, self._sequence_kv_bytes(self.context) + (0 if pool else self._cache.state_bytes)
         )
         return (min(most, pool // self._slot_bytes) if pool else most) * self.deployment.attention_groups
 
     @cached_property
     def max_context(self) -> int:
         """The longest that this batch's sequences can be. Where memory sets no limit, the model's own."""
-        longest = bisect_left(range(1, MAX_SIZE + 1), True, key=lambda context: not self.at(context).fits)
+        longest = bisect_left(range(1, MAX_SIZE + 1), True, key=lambda context: self._free_bytes(context) < 0)
         return longest if longest < MAX_SIZE else max(self.context, self.deployment.model.max_context)
 
     @cached_property
@@ -126,13 +124,6 @@ class Memory(Result):
 
         return tuple(fixes(self))
 
-    def at(self, context: int) -> "Memory":
-        """The same sequences, at another length."""
-        other = replace(self, context=context, draft=self.draft and self.draft.at(context))
-        for name in ("weight_bytes", "overhead_bytes", "_cache"):  # which no length changes
-            other.__dict__[name] = getattr(self, name)
-        return other
-
     def fits_on(self, deployment: Deployment) -> bool:
         """A measured weight size is scaled as our own count is."""
         if measured := self.deployment.weight_bytes:
@@ -140,7 +131,7 @@ class Memory(Result):
             deployment = replace(deployment, weight_bytes=round(scaled))
         return replace(self, deployment=deployment).fits
 
-    @property
+    @cached_property
     def _sequences(self) -> int:
         return ceil_div(self.batch, self.deployment.attention_groups)
 
@@ -159,9 +150,20 @@ class Memory(Result):
     def _cache(self) -> Cache:
         return cache_of(self.deployment)
 
-    @cached_property
-    def _sequence_kv_bytes(self) -> int:
-        return self._cache.sequence_bytes(self.context) + (self.draft._sequence_kv_bytes if self.draft else 0)
+    def _sequence_kv_bytes(self, context: int) -> int:
+        return self._cache.sequence_bytes(context) + (
+            self.draft._sequence_kv_bytes(context) if self.draft else 0
+        )
+
+    def _free_bytes(self, context: int) -> int:
+        """With these sequences at any length."""
+        cache, sequences, pool = self._cache, self._sequences, self._state_pool_bytes
+        room = self._room_bytes + cache.workspace_bytes(self.context) - cache.workspace_bytes(context)
+        free = (
+            room - self.state_bytes - sequences * self._sequence_kv_bytes(context) - cache.step_bytes(context)
+        )
+        short = sequences * self._slot_bytes - pool if pool else 0
+        return min(free, -short) if short > 0 else free
 
     @cached_property
     def _state_pool_bytes(self) -> int:

@@ -1,6 +1,7 @@
 """The weights on the fullest GPU, and what an engine loads beside them."""
 
 from collections import Counter
+from functools import lru_cache
 
 from tilecast.model.dtypes import ELEMENT_BYTES
 from tilecast.model.launch import ceil_div, round_up
@@ -56,6 +57,7 @@ def loaded_bytes(deployment: Deployment) -> int:
     return round(tables + padding * deployment.stage_share)
 
 
+@lru_cache(maxsize=64)  # every row of a sweep names them
 def formats_by_part(deployment: Deployment) -> dict[str, Counter[Format]]:
     """The parameters that each format holds, in each part of the layers that may be quantised."""
     model, parts = deployment.model, {part: Counter[Format]() for part in ("experts", "MLPs", "attention")}

@@ -3,12 +3,12 @@
 from tilecast.hw_profiles.engine_memory import Runner
 from tilecast.model.dtypes import ELEMENT_BYTES
 from tilecast.model.llm.deployment import NODE_GPUS, Deployment
-from tilecast.model.llm.layers import IndexedAttention, LatentAttention, Mlp, Moe
+from tilecast.model.llm.layers import LatentAttention, Mlp, Moe
 
 LIVE_STREAMS = 4  # vectors of the hidden size in a layer: embedding, residual, input and output
 
 
-def activation_bytes(deployment: Deployment, context: int) -> int:
+def activation_bytes(deployment: Deployment) -> int:
     """The peak of the largest step. An engine's is its layers' or its sampler's, over its workspaces."""
     model, tokens = deployment.model, deployment.budget.chunk_size
     size = ELEMENT_BYTES[deployment.wide_dtype]
@@ -20,7 +20,7 @@ def activation_bytes(deployment: Deployment, context: int) -> int:
     logits = deployment.budget.max_seqs * model.vocab * (size + 4 * _runner(deployment).logit_copies)
     sampler = logits + 2 * tokens * model.hidden * size  # the step's embeddings and outputs are still held
     experts = max((_expert_workspace(moe, deployment) for moe in model.mixtures), default=0)
-    return round(max(layers * size, sampler) + experts * size + _indexer_bytes(deployment, context))
+    return round(max(layers * size, sampler) + experts * size)
 
 
 def graph_bytes(deployment: Deployment) -> int:
@@ -68,14 +68,3 @@ def _expansion(deployment: Deployment) -> float:
     latent = (kind for kind in deployment.model.attention if isinstance(kind, LatentAttention))
     values = max((kind.q_heads * (kind.nope_dim + kind.v_head_dim) for kind in latent), default=0)
     return deployment.memory_rules.latent_workspace_tokens * values / deployment.attention_tp
-
-
-def _indexer_bytes(deployment: Deployment, context: int) -> int:
-    indexed = (kind for kind in deployment.model.attention if isinstance(kind, IndexedAttention))
-    keys = (
-        rows.packed_fp8_bytes * rows.held(context)
-        for kind in indexed
-        for rows in kind.cache(1)
-        if rows.indexer
-    )
-    return deployment.memory_rules.indexer_workspace_contexts * max(keys, default=0)
