@@ -1,18 +1,20 @@
-"""Make the README's answer and every picture in docs/images again, by running the real commands.
+"""Make the README's answer, its errors and the pictures in docs/images again, by running the real commands.
 
-Run `python scripts/readme_figures.py` with the test extra installed and Chromium on PATH.
+python scripts/readme_figures.py [TIMINGS.csv]
+
+It needs the test extra, and Chromium on PATH. accuracy_summary.py says what the timings are for.
 """
 
-import re
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import accuracy_summary
 from playwright.sync_api import sync_playwright
 
-from tilecast.files import replacing, write_text
+from tilecast.files import replacing
 
 ROOT = Path(__file__).resolve().parents[1]
 IMAGES = ROOT / "docs" / "images"
@@ -28,21 +30,12 @@ REPORT = (
     "report llama-3.1-70b --gpu a100,h100,mi300x --input-len 2048 --output-len 256 --max-tpot-ms 40 "
     "--price a100=1.5,h100=3,mi300x=2.5"
 )
-MARKED = re.compile(r"(<!-- answer -->).*?(<!-- /answer -->)", re.DOTALL)
 PAGE_WIDTH = 1120
 
 
 def tilecast(command: str, *more: str | Path) -> str:
     words = [sys.executable, "-X", "utf8", "-m", "tilecast", *command.split(), *more]
     return subprocess.run(words, check=True, stdout=subprocess.PIPE, encoding="utf-8").stdout
-
-
-def write_answer(readme: Path) -> None:
-    block = f"```console\n$ tilecast {ANSWER}\n{tilecast(ANSWER)}```"
-    text, found = MARKED.subn(lambda marks: f"{marks[1]}\n{block}\n{marks[2]}", readme.read_text("utf-8"))
-    if not found:
-        sys.exit(f"{readme} needs <!-- answer --> and <!-- /answer --> around the answer's place")
-    write_text(readme, text)
 
 
 def photograph_report(chromium: str, image: Path) -> None:
@@ -65,7 +58,9 @@ def main() -> None:
     for name, command in FIGURES.items():
         tilecast(command, "-o", IMAGES / name)
     photograph_report(chromium, IMAGES / "report.png")
-    write_answer(ROOT / "README.md")
+    answer = f"```console\n$ tilecast {ANSWER}\n{tilecast(ANSWER)}```"
+    accuracy_summary.write_section(ROOT / "README.md", "answer", answer)
+    accuracy_summary.main(*sys.argv[1:])
 
 
 if __name__ == "__main__":

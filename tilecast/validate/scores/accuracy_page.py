@@ -7,6 +7,7 @@ from pathlib import Path
 from tilecast import plots
 from tilecast.errors import InputError
 from tilecast.files import read_text, write_text
+from tilecast.hw_profiles import load_gpu
 from tilecast.tables.read import read_rows
 from tilecast.tables.write import markdown_table
 from tilecast.validate.datasets.cases import RECORDED
@@ -15,6 +16,20 @@ from tilecast.validate.scores.accuracy import Scored, coverage, scores
 from tilecast.validate.scores.counters import counter_scores
 
 LEAST_ROWS = 5
+# `validate` prints the labels as they are, and scripts may match them, so only the page respells them.
+SPELLINGS = {
+    r"^(naive|tiled|mma|wgmma|split-kv|unified-max|gemv|flat(?:-double)?)\b": r"our `\1`",
+    "^fa2": "FA2",
+    "^cudnn": "cuDNN",
+    "^cublas": "cuBLAS",
+    "several query tokens": "multi-token decode",
+    "sliding window": "sliding-window prefill",
+    "^all(gather|reduce)": r"all-\1",
+    "^alltoall": "all-to-all",
+    "^reducescatter": "reduce-scatter",
+    "^latency": "request latency",
+    r"\bus\b": "µs",
+}
 
 
 def rewrite(page: Path, result: Refit) -> None:
@@ -39,6 +54,12 @@ def rewrite(page: Path, result: Refit) -> None:
     write_text(page, text)
     if own:
         _plot(own, page.parent / "images" / "accuracy.png")
+
+
+def _spelt(label: str) -> str:
+    for pattern, spelling in SPELLINGS.items():
+        label = re.sub(pattern, spelling, label)
+    return label
 
 
 def _errors(scored: Sequence[Scored]) -> str:
@@ -76,10 +97,13 @@ def _counters() -> str:
 
 
 def _table(header: Sequence[str], rows: Sequence[Iterable[object]]) -> str:
+    """Each row starts with a GPU's name."""
+
     def cell(value: object) -> str:
         return "-" if value is None else f"{value:.1f}" if isinstance(value, float) else str(value)
 
-    return markdown_table(header, (map(cell, row) for row in rows)) + "\n" if rows else ""
+    lines = [[load_gpu(gpu).label, *map(_spelt, rest)] for gpu, *rest in (map(cell, row) for row in rows)]
+    return markdown_table(header, lines) + "\n" if rows else ""
 
 
 def _plot(own: Sequence[Scored], path: Path) -> None:
@@ -88,8 +112,8 @@ def _plot(own: Sequence[Scored], path: Path) -> None:
     figure = plots.predicted_against_measured(
         [row.held_out_us for row in own],
         [row.case.measured_us for row in own],
-        kernels,
-        [row.case.gpu for row in own],
+        [_spelt(kernel).replace("`", "") for kernel in kernels],
+        [load_gpu(row.case.gpu).label for row in own],
         subtitle="Each row is predicted by a fit that left out its head layout, weight shape or model",
     )
     plots.save(figure, path)

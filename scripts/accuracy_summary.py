@@ -1,0 +1,101 @@
+"""Write the README's errors from the tables of docs/accuracy.md, so that the two pages agree.
+
+python scripts/accuracy_summary.py [TIMINGS.csv]
+
+Given timings of attention libraries that no constant is fitted to, it first rewrites that page's table of them.
+"""
+
+import re
+import sys
+from pathlib import Path
+from statistics import mean
+
+from tilecast.files import write_text
+from tilecast.grouping import grouped
+from tilecast.tables.read import read_rows
+from tilecast.tables.write import markdown_table
+
+ROOT = Path(__file__).resolve().parents[1]
+README, PAGE = ROOT / "README.md", ROOT / "docs" / "accuracy.md"
+
+LIBRARIES = {"fa2": "FA2", "fa3": "FA3", "cudnn": "cuDNN", "flashinfer": "FlashInfer"}
+# For each GPU: who timed it and with which attention kernels, and which of the page's lines hold its errors.
+OURS = ("us", "PyTorch's FA2 and cuDNN", "(FA2|cuDNN) ", "cuBLAS GEMM, 16-bit", "(decode|prefill) step")
+SUMMARY = {
+    "H100 SXM": OURS,
+    "H200": OURS,
+    "A100 SXM 80 GB": ("others", "vLLM's and SGLang's", "attention ", "GEMM ", None),
+    "MI300X": ("others", "AITER's, in prefill", "attention prefill", "GEMM ", "request latency"),
+}
+
+
+def _place(name: str) -> re.Pattern[str]:
+    return re.compile(f"(?<=<!-- {name} -->\n).*?(?=<!-- /{name} -->)", re.DOTALL)
+
+
+def write_section(page: Path, name: str, section: str) -> None:
+    text, found = _place(name).subn(lambda _: f"{section}\n", page.read_text("utf-8"))
+    if not found:
+        sys.exit(f"{page} needs the lines <!-- {name} --> and <!-- /{name} -->")
+    write_text(page, text)
+
+
+def _lines(page: str, name: str) -> list[dict[str, str]]:
+    """A table of the page, with each cell under its column's heading."""
+    header, _, *rows = (
+        [cell.strip(" *") for cell in line.strip("|").split("|")]
+        for line in _place(name).search(page)[0].splitlines()
+    )
+    return [dict(zip(header, row, strict=True)) for row in rows]
+
+
+def _span(lines: list[dict[str, str]], column: str = "error %") -> str:
+    values = sorted({line[column] for line in lines} - {"-"}, key=float)
+    return f"{values[0]} to {values[-1]}%" if values[1:] else f"{values[0]}%"
+
+
+def summary(page: str) -> str:
+    lines = _lines(page, "measured") + _lines(page, "published")
+    rows, shown = [], []
+    for gpu, (timer, kernels, *patterns) in SUMMARY.items():
+        errors = []
+        for pattern in patterns:
+            its = [one for one in lines if pattern and one["GPU"] == gpu and re.match(pattern, one["timings"])]
+            errors.append(_span(its) if pattern else "not checked")
+            shown += its
+        rows.append((gpu, timer, kernels, *errors))
+    header = ("GPU", "timed by", "attention kernels", "attention", "16-bit GEMM", "whole model")
+    unfitted = {line["timings"]: line["error %"] for line in _lines(page, "libraries")}
+    return (
+        f"{markdown_table(header, rows)}\n\n"
+        f"A roofline at rated peaks is {_span(shown, 'rated roofline %')} off on the same kernels.\n\n"
+        "**The default attention kernel on H100 and H200 is FlashAttention-3, which is less accurate than this "
+        "table.**\nAgainst our timings of the library itself, to which nothing was fitted, its error is "
+        f"{unfitted['FA3 prefill']}% in prefill and {unfitted['FA3 decode']}% in decode."
+    )
+
+
+def libraries(timings: Path) -> str:
+    def label(row) -> str:
+        phase = row.arguments["phase"]
+        ragged = "packed prefill" if phase == "prefill" else f"uneven {phase}"
+        return f"{LIBRARIES[row.arguments['impl']]} {ragged if row.cells['kv_lens'] else phase}"
+
+    table = []
+    for name, rows in sorted(grouped(read_rows(timings), label).items(), key=lambda item: item[0].lower()):
+        pairs = [(row.predict(row.gpu), row.measured["time_us"]) for row in rows]
+        errors = [100 * (estimate.time_us / time_us - 1) for estimate, time_us in pairs]
+        inside = 100 * mean(estimate.low_us <= time_us <= estimate.high_us for estimate, time_us in pairs)
+        error, bias = f"**{mean(map(abs, errors)):.1f}**", f"{mean(errors):+.1f}"
+        table.append((name, str(len(rows)), error, bias, f"{inside:.0f}"))
+    return markdown_table(("timings", "rows", "error %", "bias %", "inside the 80% range %"), table)
+
+
+def main(timings: str | None = None) -> None:
+    if timings:
+        write_section(PAGE, "libraries", libraries(Path(timings)))
+    write_section(README, "accuracy", summary(PAGE.read_text("utf-8")))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
