@@ -60,7 +60,9 @@ def summary(page: str) -> str:
     for gpu, (timer, kernels, *patterns) in SUMMARY.items():
         errors = []
         for pattern in patterns:
-            its = [one for one in lines if pattern and one["GPU"] == gpu and re.match(pattern, one["timings"])]
+            its = [
+                one for one in lines if pattern and one["GPU"] == gpu and re.match(pattern, one["timings"])
+            ]
             errors.append(_span(its) if pattern else "not checked")
             shown += its
         rows.append((gpu, timer, kernels, *errors))

@@ -1,6 +1,7 @@
-"""The examples on the other pages run as written, and every link leads somewhere."""
+"""The examples on the other pages run as written, every link leads somewhere, and the README is current."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -18,8 +19,8 @@ def blocks(language, *names):
 
 COMMANDS = [
     line
-    for block in blocks("sh", "README", "docs/gpus", "docs/memory", "docs/model")
-    for line in block.splitlines()
+    for block in blocks("sh", "README", "docs/attention", "docs/gpus", "docs/memory", "docs/model")
+    for line in block.replace("\\\n", "").splitlines()
     if line.startswith("tilecast ") and not line.startswith("tilecast report")  # tests/plots runs that one
 ]
 
@@ -29,7 +30,9 @@ def test_a_command_answers(tilecast, line):
     assert tilecast(line.removeprefix("tilecast ")).out or Path(line.split()[-1]).stat().st_size
 
 
-@pytest.mark.parametrize("code", blocks("python", "docs/python", "docs/llm"), ids=["python", "llm"])
+@pytest.mark.parametrize(
+    "code", blocks("python", "docs/python", "docs/llm"), ids=lambda code: code.split()[2]
+)
 def test_python_prints_its_answers(code, capsys):
     exec(code, {})
     assert len(capsys.readouterr().out.splitlines()) >= code.count("print(")
@@ -42,7 +45,21 @@ def test_the_gpu_files_load(tmp_path):
     assert [load_gpu(path).sms for path in paths] == [78, 58]
 
 
-def test_links_lead_to_files():
+def test_links_lead_to_files_and_headings():
     for page, text in PAGES.items():
-        for target in re.findall(r'(?:\]\(|src=")(?!https?:|#)([^)#"]+)', text):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for file, anchor in re.findall(r'(?:\]\(|src=")(?!https?:)([^)#"]*)#?([^)"]*)', text):
+            target = (page.parent / file).resolve() if file else page
+            assert target.exists(), f"{page.name} links to {file}"
+            headings = re.findall("^#+ (.+)", PAGES.get(target, ""), re.MULTILINE)
+            anchors = {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+            assert not anchor or anchor in anchors, f"{page.name} links to {file}#{anchor}"
+
+
+def test_the_readmes_errors_are_those_of_the_accuracy_page():
+    summary = runpy.run_path(str(ROOT / "scripts" / "accuracy_summary.py"))["summary"]
+    page, readme = PAGES[ROOT / "docs" / "accuracy.md"], PAGES[ROOT / "README.md"]
+    assert f"<!-- accuracy -->\n{summary(page)}\n<!-- /accuracy -->" in readme, (
+        "run scripts/accuracy_summary.py"
+    )
+    worse = re.sub(r"(H100 SXM \| FA2 decode \| \d+ \| )\S+", r"\1**77.7**", page)
+    assert " to 77.7% |" in summary(worse)
