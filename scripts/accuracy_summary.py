@@ -2,7 +2,7 @@
 
 python scripts/accuracy_summary.py [TIMINGS.csv]
 
-Given timings of attention libraries that no constant is fitted to, it first rewrites that page's table of them.
+Given timings of attention libraries that nothing is fitted to, it first rewrites the page's table of them.
 """
 
 import re
@@ -71,9 +71,9 @@ def summary(page: str) -> str:
     return (
         f"{markdown_table(header, rows)}\n\n"
         f"A roofline at rated peaks is {_span(shown, 'rated roofline %')} off on the same kernels.\n\n"
-        "**The default attention kernel on H100 and H200 is FlashAttention-3, which is less accurate than this "
-        "table.**\nAgainst our timings of the library itself, to which nothing was fitted, its error is "
-        f"{unfitted['FA3 prefill']}% in prefill and {unfitted['FA3 decode']}% in decode."
+        "**The default attention kernel on H100 and H200 is FlashAttention-3, and its errors are larger.**\n"
+        "Against our timings of that library, to which nothing was fitted, tilecast is "
+        f"{unfitted['FA3 prefill']}% off in prefill and {unfitted['FA3 decode']}% off in decode."
     )
 
 
