@@ -13,12 +13,16 @@ from tilecast.kernels import (
     flash_wgmma,
     flat_gemm,
     gemv,
+    layer_ops,
     naive,
+    paged,
+    paged_combine,
     rope,
     split_kv,
     tiled,
 )
 from tilecast.kernels.variants import variants
+from tilecast.model.schedules.own.paged import paged_tiles
 from tilecast.model.schedules.own.tiles import LINEAR_TILES, CombineTiles, choices
 from tilecast.model.timing.occupancy import occupancy_of
 
@@ -33,6 +37,7 @@ KERNELS = [
     (flash_wgmma.build(choices("wgmma", 128)[0]), "wgmma.mma_async"),
     (split_kv.build(choices("split-kv", 128)[0], False, False), "cp.async.cg"),
     (split_kv.build(choices("unified-max", 64)[1], True, True), "vote.sync"),
+    (paged.build(paged_tiles(128, 4, 1)[0]), "prmt.b32"),
     (gemv.build(LINEAR_TILES["gemv"][0]), "ld.global.L1::no_allocate"),
     (flat_gemm.build(LINEAR_TILES["flat-double"][0]), "ldmatrix"),
 ]
@@ -67,6 +72,12 @@ def test_the_small_kernels_compile():
         assert binary.stack_bytes == 0
         # The softmax keeps a maximum and a total for each of 64 threads.
         assert binary.static_smem_bytes == (2 * 4 * 64 if kernel is softmax else 0)
+
+
+def test_the_decoders_small_kernels_compile_for_a100():
+    norm, rotation = layer_ops.build_add_norm(1), layer_ops.build_rope(64)
+    for kernel in (layer_ops.EMBED, layer_ops.SWIGLU, norm, rotation, paged_combine.build(64)):
+        assert compiler.assemble(compiler.to_ptx(kernel, "fp16", A100), A100).stack_bytes == 0
 
 
 def test_the_mma_kernel_compiles_for_a100_in_fp16():

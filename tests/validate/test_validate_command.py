@@ -87,7 +87,7 @@ def test_every_part_in_one_run(card, capsys):
     assert [line["impl"] for line in part["sweep"]] == ["mma", "split-kv", "wgmma"]
     assert all(line["worst_loss_pct"] == 0 < line["blind_loss_pct"] for line in part["sweep"])
     measured = [claim for claim in part["claims"] if claim["measured"]]
-    assert len(measured) == len(part["claims"]) - 3  # a whole step and two norms are only predicted
+    assert len(measured) == len(part["claims"])
     assert all(claim["measured"] == pytest.approx(claim["predicted"], rel=0.01) for claim in measured)
     # Its counters read 1.25 times the model's bytes, with the right blocks and a wrong occupancy.
     fa2 = next(line for line in part["counters"] if line["impl"] == "fa2")

@@ -58,6 +58,7 @@ class KernelConstants(Table):
     mask_cycles: float = _within(0, 1, "SM cycles that masking adds to each score of a tile", 0.0)
     refetch_us: float = _within(0, 50, "fetching a block's code when it overflows the instruction cache", 0.0)
     block_latency_us: float = _within(0, 20, "a block's prologue and epilogue", 0.0)
+    launch_overlap: float = _within(0, 1, "share of the launch gap that an early start hides", 0.0)
     setup_us: float = _within(0, 100, "paid once a launch, beyond the GPU's launch gap", 0.0)
     link_efficiency: float = _within(0.1, 1, "share of the rated link bandwidth that carries data", 1.0)
     hop_latency_us: float = _within(0, 50, "one exchange between GPUs", 0.0)

@@ -11,15 +11,19 @@ from tilecast.kernels.calls import (
     UnifiedMaxResult,
     attention,
     linear,
+    paged_attention,
     rope_attention,
     unified_max_attention,
 )
+from tilecast.kernels.decoder import Decoder
 
 __all__ = [
     "SAFE_RANGES",
+    "Decoder",
     "UnifiedMaxResult",
     "attention",
     "linear",
+    "paged_attention",
     "reference",
     "rope_attention",
     "unified_max_attention",

@@ -5,12 +5,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from tilecast.errors import InputError, require_choice
-from tilecast.kernels import flash_mma, flash_wgmma, flat_gemm, gemv, naive, rope, split_kv, tiled
-from tilecast.kernels.checks import HEAD_AXES, checked_device, require_angles, require_shape
+from tilecast.errors import InputError, require_choice, require_sizes
+from tilecast.kernels import flash_mma, flash_wgmma, flat_gemm, gemv, naive, paged, rope, split_kv, tiled
+from tilecast.kernels.checks import (
+    HEAD_AXES,
+    LONGEST_AXIS,
+    checked_device,
+    require_angles,
+    require_indices,
+    require_pages,
+    require_scales,
+    require_shape,
+)
 from tilecast.kernels.driver import DTYPES, Tensor
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.schedules.own import linear as linear_schedule
+from tilecast.model.schedules.own.paged import paged_grid
 from tilecast.model.schedules.own.pick import Pick, dataflow, pick_attention
 from tilecast.model.schedules.own.tiles import ATTENTION_TILES, LINEAR_TILES
 from tilecast.model.workloads import Attention, Gemm, Sequences
@@ -121,6 +131,50 @@ def rope_attention(
     split_kv.run(
         q, k_cache, v_cache, out, kv_len, pick.tiles, pick.splits, None, new_token if fused else None
     )
+    return out
+
+
+def paged_attention(
+    q: Tensor,
+    k_pages: Tensor,
+    v_pages: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    window: int = 0,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
+) -> Tensor:
+    """One decode step's attention over a paged cache. `q` and the result are [batch, 1, heads, head_dim].
+
+    Pages are [pages, page_size, kv_heads, head_dim], in `q`'s type or fp8 e4m3, and are multiplied by their
+    scale. `page_table` [batch, most pages] and `kv_lens` [batch] are int32, and only the GPU reads them, so a
+    captured graph serves any lengths. A query sees its last `window` keys, or all of them if that is 0.
+
+    A length is cut to what its row of the table holds, keys on a page that does not exist are left out, and
+    a query that sees no key gives zeros.
+    """
+    gpu = checked_device(HEAD_AXES, q=q).profile
+    batch, _, q_heads, head_dim = q.shape
+    require_shape("q", q, (batch, 1, q_heads, head_dim), "for one new token")
+    require_pages(q, k_pages, v_pages)
+    require_indices("page_table", page_table, ("batch", "most pages"), q)
+    require_indices("kv_lens", kv_lens, ("batch",), q)
+    require_sizes(0, window=window)
+    require_scales(k_scale=k_scale, v_scale=v_scale)
+    _, page_size, kv_heads, _ = k_pages.shape
+    capacity = page_table.shape[1] * page_size
+    if capacity > LONGEST_AXIS or batch * capacity > paged.MOST_KEYS:
+        raise InputError(
+            f"`page_table` may have room for {LONGEST_AXIS:,} keys in a row and {paged.MOST_KEYS:,} in all, "
+            f"not {batch:,} rows of {capacity:,}"
+        )
+    dtype, reach = DTYPES[str(q.dtype)], min(int(window) or capacity, capacity)
+    kv_dtype = dtype if k_pages.dtype == q.dtype else "fp8"
+    fullest = Attention(
+        (Sequences(batch, 1, reach),), q_heads, kv_heads, head_dim, head_dim, dtype=dtype, kv_dtype=kv_dtype
+    )
+    out, grid = q.new_empty(q.shape), paged_grid(fullest, gpu, KernelChoice())
+    paged.run(q, k_pages, v_pages, out, page_table, kv_lens, reach, float(k_scale), float(v_scale), grid)
     return out
 
 

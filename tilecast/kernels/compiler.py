@@ -77,7 +77,7 @@ def to_ptx(kernel: Kernel, dtype: str, capability: Capability) -> str:
     ptx = re.sub(r"\.entry \w+\(", f".entry {kernel.name}({maps if kernel.tensor_maps else ''}", ptx)
     ptx = re.sub(r"\.target \w+", f".target {_architecture(capability)}", ptx)
     if capability < HOPPER:
-        ptx = ptx.replace("griddepcontrol.wait;", "")
+        ptx = re.sub(r"griddepcontrol\.\w+;", "", ptx)
     return ptx.replace("HALF", PTX_TYPES[dtype])
 
 

@@ -54,8 +54,13 @@ def device_at(index: int) -> Device:
     return Device(index, gpu.name, capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
 
-def launch(kernel: Kernel, grid: Sequence[int], *arguments: Any, tensor_maps: bytes = b"") -> None:
-    """Queues a kernel. Its first argument is a 16-bit tensor, which decides the GPU and the type."""
+def launch(
+    kernel: Kernel, grid: Sequence[int], *arguments: Any, tensor_maps: bytes = b"", overlap: bool = True
+) -> None:
+    """Queues a kernel. Its first argument is a 16-bit tensor, which decides the GPU and the type.
+
+    Without `overlap`, neither it nor any later kernel starts before all earlier work is done.
+    """
     import torch
 
     device = device_at(arguments[0].device.index)
@@ -72,7 +77,7 @@ def launch(kernel: Kernel, grid: Sequence[int], *arguments: Any, tensor_maps: by
     config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
     config.sharedMemBytes = kernel.smem_bytes
     config.hStream = cu.CUstream(torch.cuda.current_stream(device.index).cuda_stream)
-    if device.capability >= HOPPER:
+    if overlap and device.capability >= HOPPER:
         config.attrs, config.numAttrs = [_early_start()], 1
     _checked(cu.cuCtxPushCurrent(_context(device)))
     try:

@@ -6,19 +6,25 @@ buffer a warp loads and multiplies in turn. With two, the next slice is always o
 """
 
 import functools
+from dataclasses import replace
 
 from tilecast.kernels import ptx, tile
 from tilecast.kernels.compiler import Kernel
-from tilecast.kernels.driver import Tensor, launch
+from tilecast.kernels.driver import Tensor, device_at, launch
 from tilecast.kernels.language import Matrix, Registers, address, cuda, device, divide, float32, int32, uint32
 from tilecast.kernels.tile import PANEL_COLUMNS
 from tilecast.model.launch import ceil_div
 from tilecast.model.schedules.own.tiles import Tiles
 
 
-def run(x: Tensor, weight: Tensor, out: Tensor, tiles: Tiles) -> None:
+def run(x: Tensor, weight: Tensor, out: Tensor, tiles: Tiles, preload: bool = False) -> None:
+    """`preload` fills the buffers while earlier kernels still run, so none of them may write `weight`."""
     m, n = out.shape
-    launch(build(tiles), (ceil_div(n, tiles.block_n), ceil_div(m, tiles.block_m)), x, weight, out)
+    kernel, grid = build(tiles, preload), (ceil_div(n, tiles.block_n), ceil_div(m, tiles.block_m))
+    if preload and grid[0] * grid[1] <= (gpu := device_at(x.device.index)).sms:
+        # Blocks that start early would pair up on the first SMs to have room, and leave others idle.
+        kernel = replace(kernel, smem_bytes=max(kernel.smem_bytes, gpu.smem_bytes // 2))
+    launch(kernel, grid, x, weight, out)
 
 
 @device
@@ -49,7 +55,7 @@ def _multiply(sums: Registers, weight_tile: int, x_tile: int, columns: int, lane
 
 
 @functools.cache
-def build(tiles: Tiles) -> Kernel:
+def build(tiles: Tiles, preload: bool = False) -> Kernel:
     block_m, block_n, block_k = tiles.block_m, tiles.block_n, tiles.depth
     warps, threads, stages = tiles.warps, tiles.threads, tiles.stages
     columns, n_strips, m_strips = block_k // warps, block_n // 16, block_m // 8
@@ -58,9 +64,15 @@ def build(tiles: Tiles) -> Kernel:
     await_oldest = ptx.AWAIT_COPIES[stages - 1]
 
     @device
-    def fetch(buffer: int, x: Matrix, weight: Matrix, column: int, lane: int) -> None:
-        if column < x.shape[1]:
+    def fetch_weight(buffer: int, weight: Matrix, column: int, lane: int) -> None:
+        if column < weight.shape[1]:
             _copy_slice(buffer, block_n, columns, weight, cuda.blockIdx.x * block_n, column, lane)
+
+    @device
+    def fetch(buffer: int, x: Matrix, weight: Matrix, column: int, lane: int, preloaded: bool) -> None:
+        if column < x.shape[1]:
+            if not preloaded:
+                _copy_slice(buffer, block_n, columns, weight, cuda.blockIdx.x * block_n, column, lane)
             _copy_slice(buffer + weight_bytes, block_m, columns, x, cuda.blockIdx.y * block_m, column, lane)
         ptx.commit_copies()
 
@@ -71,17 +83,21 @@ def build(tiles: Tiles) -> Kernel:
         sums = cuda.local.array((n_strips, m_strips, 4), float32)
         tile.clear(sums)
 
-        ptx.await_inputs()
         column, stage = int32(warp * columns), int32(0)
+        if preload:
+            ptx.admit_next()
+            for ahead in range(stages):
+                fetch_weight(ring + ahead * stage_bytes, weight, column + ahead * block_k, lane)
+        ptx.await_inputs()
         for ahead in range(stages):
-            fetch(ring + ahead * stage_bytes, x, weight, column + ahead * block_k, lane)
+            fetch(ring + ahead * stage_bytes, x, weight, column + ahead * block_k, lane, preload)
         while column < x.shape[1]:
             buffer = ring + stage * stage_bytes
             await_oldest()
             cuda.syncwarp()
             _multiply(sums, buffer, buffer + weight_bytes, columns, lane)
             cuda.syncwarp()
-            fetch(buffer, x, weight, column + stages * block_k, lane)
+            fetch(buffer, x, weight, column + stages * block_k, lane, False)
             column, stage = int32(column + block_k), int32(0 if stage == stages - 1 else stage + 1)
 
         # Each warp leaves its sums in its own buffers, as [block_m, block_n], and the block adds them up.
@@ -101,4 +117,4 @@ def build(tiles: Tiles) -> Kernel:
                     result += warp_sums[uint32(other * ring_floats + i)]
                 out[m, n] = ptx.narrow(result)
 
-    return Kernel(flat_gemm, (tiles,), threads, tiles.smem_bytes)
+    return Kernel(flat_gemm, (tiles, preload), threads, tiles.smem_bytes)

@@ -24,6 +24,28 @@ def attention(q: ArrayLike, k: ArrayLike, v: ArrayLike, causal: bool = False) ->
     return np.asarray(weights @ v / total).swapaxes(1, 2)
 
 
+def paged_attention(
+    q: ArrayLike,
+    k_pages: ArrayLike,
+    v_pages: ArrayLike,
+    page_table: ArrayLike,
+    kv_lens: ArrayLike,
+    window: int = 0,
+) -> Exact:
+    """Each query against its last `window` keys, or all of them, but for those on no page."""
+    q, k_pages, v_pages = (np.asarray(x, np.float64) for x in (q, k_pages, v_pages))
+    out, (pages, page_size) = np.zeros_like(q), k_pages.shape[:2]
+    for i, (row, length) in enumerate(
+        zip(np.asarray(page_table, int), np.asarray(kv_lens, int), strict=True)
+    ):
+        keys = np.arange(np.clip(length, 0, len(row) * page_size))[-window:]
+        page, slot = row[keys // page_size], keys % page_size
+        exists = (page >= 0) & (page < pages)
+        k, v = (x[page[exists], slot[exists]][None] for x in (k_pages, v_pages))
+        out[i] = attention(q[i, None], k, v)[0]
+    return out
+
+
 def linear(x: ArrayLike, weight: ArrayLike) -> Exact:
     """[m, k] times the transpose of [n, k]."""
     return np.asarray(x, np.float64) @ np.asarray(weight, np.float64).T

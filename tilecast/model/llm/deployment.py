@@ -11,7 +11,9 @@ from tilecast.model.inputs import DEFAULTS
 from tilecast.model.launch import ceil_div
 from tilecast.model.llm.checkpoints.load import ModelLike, load_model
 from tilecast.model.llm.description import Model
+from tilecast.model.llm.own_decoder import require_own_setup
 from tilecast.model.routing import parse_routing
+from tilecast.model.schedules import OWN
 
 MAX_GPUS, NODE_GPUS = 1024, 8
 PLAIN_BUDGET = Budget.model_construct(chunk_size=8192, max_seqs=1024)  # with no engine
@@ -61,6 +63,9 @@ class Deployment:
 
     def __post_init__(self) -> None:
         model, moe = self.model, self.model.moe
+        if self.impl == OWN:
+            stored = {"weight_dtype": self.weight_dtype, "kv_dtype": self.kv_dtype}
+            require_own_setup(model, self.gpus, bool(self.engine), self.dtype, **stored)
         if self.gpus > MAX_GPUS:
             raise InputError(f"`tp`, `ep` and `pp` ask for {self.gpus:,} GPUs; the most is {MAX_GPUS:,}")
         if not model.splits(self.attention_tp):

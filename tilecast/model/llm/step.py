@@ -16,10 +16,10 @@ from tilecast.model.llm.operations import Group, Part, count_tokens
 from tilecast.model.predict import predict
 from tilecast.model.resources import Bound, Busy, Traffic
 from tilecast.model.result import Result
-from tilecast.model.schedules import require_attention_impl
+from tilecast.model.schedules import OWN, require_attention_impl
 from tilecast.model.schedules.choice import LIBRARY_DEFAULTS, KernelChoice
 from tilecast.model.timing.power import throttle_us
-from tilecast.model.workloads import Attention, Collective
+from tilecast.model.workloads import Attention, Collective, Elementwise, Gemm
 
 EVIDENCE_SHARE = 0.1  # of the time, from which an operation's evidence counts
 CORRELATION = 0.25  # of measured operations' errors: the range then holds about 80% of the recorded steps
@@ -156,6 +156,8 @@ def time_step(deployment: Deployment, *parts: Part, in_a_row: float = 1) -> Step
 
 @lru_cache(maxsize=64)
 def _choices(impl: str | None, engine: Engine | None) -> dict[type, KernelChoice]:
+    if impl == OWN:
+        return dict.fromkeys((Attention, Gemm, Elementwise), KernelChoice(OWN))
     if impl:  # some models' layers never reach a kernel that would refuse it
         require_attention_impl(impl)
     return {Attention: KernelChoice(impl, engine, in_model_graph=True), Collective: ENGINE_ALL_REDUCE}

@@ -27,11 +27,15 @@ from tilecast.model.schedules.attention.limits import needs_generic_kernel
 from tilecast.model.schedules.choice import LIBRARY_DEFAULTS, KernelChoice
 from tilecast.model.schedules.gemm import library as gemm
 from tilecast.model.schedules.own import attention as own_attention
+from tilecast.model.schedules.own import layer_ops as own_layer_ops
 from tilecast.model.schedules.own import linear as own_linear
+from tilecast.model.schedules.own import paged as own_paged
 from tilecast.model.schedules.own.tiles import LINEAR_TILES
 from tilecast.model.workloads import Attention, Collective, Elementwise, Experts, Gemm
 
 Schedule = Callable[[Any, Gpu, KernelChoice], Iterable[Plan]]
+
+OWN = "own"  # each call as tilecast.kernels.Decoder makes it
 
 
 class Impl(NamedTuple):
@@ -61,13 +65,16 @@ IMPLS: dict[type, dict[str, Impl]] = {
         "mma": Impl(own_attention.mma_plans, "cuda"),
         "wgmma": Impl(own_attention.wgmma_plans, "wgmma"),
         **{name: Impl(partial(own_attention.decode_plans, name)) for name in own_attention.DECODE_IMPLS},
+        "paged": Impl(own_paged.plans),
+        OWN: Impl(own_paged.plans),
     },
     Gemm: {
         "cublas": Impl(gemm.plans, "cuda"),
         "hipblaslt": Impl(gemm.plans, "rocm"),
         **{name: Impl(partial(own_linear.plans, name)) for name in LINEAR_TILES},
+        OWN: Impl(own_linear.preloading_plans),
     },
-    Elementwise: {"elementwise": Impl(elementwise.plans)},
+    Elementwise: {"elementwise": Impl(elementwise.plans), OWN: Impl(own_layer_ops.plans)},
     Experts: {"aiter": Impl(moe.tuned_plans, "aiter_assembly"), "triton": Impl(moe.triton_plans)},
     Collective: {
         "nccl": Impl(collectives.nccl_plans, "cuda"),

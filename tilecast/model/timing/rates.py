@@ -18,7 +18,7 @@ class Rates:
         measured, constants, cycle_us = gpu.measured, gpu.kernels[family], 1e6 / gpu.clock
         self.constants, self.sms, self.caches = constants, gpu.sms, Caches.of(gpu)
         self.occupancy = occupancy_of(gpu, threads, regs, smem_bytes)
-        self.launch_us = measured.launch_us + constants.setup_us
+        self.launch_us = measured.launch_us * (1 - constants.launch_overlap) + constants.setup_us
         # Each warp is tied to one quarter of the SM, so a block of fewer than four cannot use it all.
         self.narrowness = max(1.0, REGISTER_BANKS * gpu.warp_size / threads)
 

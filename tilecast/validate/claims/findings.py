@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu, load_gpu
-from tilecast.validate.claims.papers import Claim, Cost, Side, Topic, Unmeasured, topics
+from tilecast.validate.claims.papers import Claim, Cost, Side, Topic, topics
 from tilecast.validate.measure.trials import Trial
 
 NOISE = 0.02
@@ -46,9 +46,8 @@ def claim_trials(quantity: str) -> list[Trial]:
     """Every trial whose time, or whose HBM bytes, some claim needs."""
     needed: dict[Trial, None] = {}
 
-    def note(work: Trial | Unmeasured) -> float:
-        if isinstance(work, Trial):
-            needed[work] = None
+    def note(work: Trial) -> float:
+        needed[work] = None
         return 1.0
 
     for claim in (claim for topic in topics() for claim in topic.claims if claim.quantity == quantity):
@@ -73,9 +72,7 @@ def findings(gpu: Gpu, readings: Readings) -> Iterator[Finding]:
 
 
 def _predicted(sides: tuple[Side, Side], gpu: Gpu, quantity: str) -> Ratio | None:
-    def cost(work: Trial | Unmeasured) -> float:
-        if not isinstance(work, Trial):
-            return work(gpu)
+    def cost(work: Trial) -> float:
         if quantity == "time_us":
             return work.predicted_us(gpu)
         traffic = work.predict(gpu).traffic

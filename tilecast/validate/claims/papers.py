@@ -4,22 +4,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from tilecast.hw_profiles import Gpu
-from tilecast.model import llm
-from tilecast.model.predict import predict
-from tilecast.model.schedules.choice import KernelChoice
-from tilecast.model.workloads import Elementwise
+from tilecast.validate.measure.decoder_trials import NormTrial, StepTrial
 from tilecast.validate.measure.rope_trial import RopeTrial
 from tilecast.validate.measure.shapes import LAYERS
 from tilecast.validate.measure.trials import Trial, decode, gemm, prefill
 
-Unmeasured: TypeAlias = Callable[[Gpu], float]  # work that only the model can time
-Cost: TypeAlias = Callable[[Trial | Unmeasured], float]
+Cost: TypeAlias = Callable[[Trial], float]
 Side: TypeAlias = Trial | Callable[[Cost], float]
 
 FLASHDECODING_PP_GPUS = ("rtx-3090", "mi210", "rx-7900-xtx")
 DATAFLOWS = ("gemv", "flat", "flat-double", "cublas")
-LLAMA2_HEADS, LLAMA2_LAYERS = (32, 32, 128), 32
+LLAMA2_HEADS = (32, 32, 128)
 
 
 @dataclass(frozen=True)
@@ -115,13 +110,18 @@ def _flashdecoding_pp() -> Topic:
                 title = f"Always {name} over the best, M = {m}, {model}"
                 yield Claim(title, static, best, published if model == "Llama2-7B" else None)
         yield Claim("All together: a layer's products and attention", _plain_layer, _improved_layer)
-        yield Claim("All together: a whole step", lambda cost: cost(_step_us), _improved_step, 1.37)
+        plain = StepTrial(impl="fa2", model="llama-2-7b", context=1024)
+        yield Claim("All together: a whole step", plain, replace(plain, impl="own"), 1.37)
+        yield Claim("The same, with each weight preloaded", plain, replace(plain, impl="own", preload=True))
 
     notes = (
         "arXiv:2311.01282, on Llama2-7B with 1,024 keys unless a row names another model. The paper puts "
         "the online softmax's rescaling at 18.8% of attention, and the loss from padding at over 50%. "
         "Products are summed over a layer's four weight shapes, and the best is the fastest of GEMV, flat "
-        "GEMM and cuBLAS on each. The last two rows set FA2 and cuBLAS against all three ideas at batch 1. "
+        "GEMM and cuBLAS on each. The last three rows are at batch 1. The first sets FA2 and cuBLAS against "
+        "all three ideas. The others set them against our decoder's paged attention and products, with the "
+        "same small kernels on both sides. That attention keeps the online softmax, which is no slower, and "
+        "preloading is our own addition. "
         "The paper's speed-ups over Hugging Face, up to 4.86, are host overhead, which we cannot test: "
         "every time here is GPU time."
     )
@@ -147,14 +147,6 @@ def _plain_layer(cost: Cost) -> float:
 
 def _improved_layer(cost: Cost) -> float:
     return _layer(cost, "unified-max", *DATAFLOWS)
-
-
-def _step_us(gpu: Gpu) -> float:
-    return llm.decode("llama-2-7b", gpu=gpu, batch=1, context=1024, impl="fa2").time_us
-
-
-def _improved_step(cost: Cost) -> float:
-    return cost(_step_us) - LLAMA2_LAYERS * (_plain_layer(cost) - _improved_layer(cost))
 
 
 def _sequence_aware() -> Topic:
@@ -194,21 +186,8 @@ def _fusion() -> Topic:
             )
             yield Claim(f"RoPE apart over fused into decode: batch {batch}, {keys:,} keys", apart, fused)
         for tokens in (1, 4096):
-            apart_passes, fused_pass = (
-                _passes(tokens, (2, 1, False), (1, 1, True)),
-                _passes(tokens, (2, 2, True)),
-            )
-            yield Claim(f"Add, then norm, over one kernel: {tokens:,} x 4,096", apart_passes, fused_pass)
+            two, one = (NormTrial(tokens=tokens, width=4096, fused=on) for on in (False, True))
+            yield Claim(f"Add, then norm, over one kernel: {tokens:,} x 4,096", two, one)
 
-    notes = "No published figure. RoPE is on 32/8 heads of 128. We have no norm kernel, so that is predicted."
+    notes = "No published figure. RoPE is on 32/8 heads of 128. The norm is our decoder's."
     return Topic("Fusion", "a100-sxm-80gb", notes, list(claims()))
-
-
-def _passes(tokens: int, *passes: tuple[int, int, bool]) -> Side:
-    """Element-wise kernels, each given as the tensors that it reads and writes, and whether it sums rows."""
-    tensor_bytes = 2 * tokens * 4096
-    works = [
-        Elementwise("pass", tokens, reads * tensor_bytes, writes * tensor_bytes, reduces=reduces)
-        for reads, writes, reduces in passes
-    ]
-    return lambda cost: cost(lambda gpu: sum(predict(w, gpu, KernelChoice(), True).time_us for w in works))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilecast.hw_profiles import Gpu
+from tilecast.model.schedules import OWN
 from tilecast.model.workloads import Attention
 from tilecast.readable import in_microseconds
 from tilecast.tables.read import Row, read_rows
@@ -19,6 +20,7 @@ STEP_WEIGHT = 2.0  # steps are few, and they are what most users ask about
 SECOND_HARNESS = [RECORDED / "h100-sxm" / f"{name}.csv" for name in ("attention", "gemm", "model")]
 SECOND_HARNESS_WEIGHT = 2.0
 REQUEST_TIMES = ("ttft_ms", "tpot_ms", "latency_s")
+DECODER_STEP = "our decoder's step"  # the only timings of its GEMMs and small kernels, so always fitted
 
 
 class Elapsed(NamedTuple):
@@ -35,7 +37,7 @@ def recorded_cases() -> list[Case]:
     return [
         replace(case, weight=case.weight * SECOND_HARNESS_WEIGHT)
         if path in SECOND_HARNESS
-        else replace(case, fitted=not case.label.endswith("step"))
+        else replace(case, fitted=not case.label.endswith("step") or case.label == DECODER_STEP)
         for path in sorted(RECORDED.glob("*/*.csv"))
         for case in cases_of(read_rows(path))
     ]
@@ -64,7 +66,7 @@ def _case(row: Row, gpu: Gpu) -> Case:
 def _label_and_fold(arguments: Mapping[str, Any], result: Any) -> tuple[str, str]:
     """A model, a head layout or a weight's shape leaves the fit whole, to be predicted as a new one is."""
     if "model" in arguments:
-        return f"{result.phase} step", str(arguments["model"])
+        return DECODER_STEP if result.impl == OWN else f"{result.phase} step", str(arguments["model"])
     work = result.workload
     if isinstance(work, Attention):
         return f"{result.impl} {_use(work)}", f"{work.q_heads}/{work.kv_heads}x{work.head_dim}"

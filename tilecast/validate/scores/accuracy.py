@@ -12,6 +12,7 @@ from tilecast.hw_profiles import Accuracy
 from tilecast.model.dtypes import peak_flops
 from tilecast.model.estimate import Estimate
 from tilecast.model.llm.step import Step
+from tilecast.model.schedules import OWN
 from tilecast.validate.fit.solver import NOISE, Case, Timed, folds_of
 
 LEAST_FOR_A_RANGE = 10  # timings; fewer are no evidence
@@ -59,7 +60,7 @@ def coverage(scored: Sequence[Scored]) -> tuple[float, float]:
     for fold in set(folds):
         known = ranges(row for row, its in zip(scored, folds, strict=True) if its != fold)
         for row, its in zip(scored, folds, strict=True):
-            if its == fold and (topic := _topic(row)) and (accuracy := known.get(topic)):
+            if its == fold and (topics := _topics(row)) and (accuracy := known.get(topics[0])):
                 inside.append(accuracy.low <= row.case.measured_us / row.held_out_us <= accuracy.high)
                 widths.append(accuracy.high - accuracy.low)
     return float(np.mean(inside)), float(np.median(widths))
@@ -67,26 +68,31 @@ def coverage(scored: Sequence[Scored]) -> tuple[float, float]:
 
 def ranges(scored: Iterable[Scored]) -> dict[tuple[str, str, str], Accuracy]:
     """By family, GPU and kind of workload: where 80% of timings fell around held-out predictions."""
-    accuracies = {}
-    for key, rows in grouped(scored, _topic).items():
+    accuracies: dict[tuple[str, str, str], Accuracy] = {}
+    for topics, rows in grouped(scored, _topics).items():
         own = [row for row in rows if row.case.evidence == "measured"]
         rows = own or [row for row in rows if row.case.fitted] or rows
-        if key and len(rows) >= LEAST_FOR_A_RANGE:
+        if topics and len(rows) >= LEAST_FOR_A_RANGE:
             low, high = np.quantile([row.case.measured_us / row.held_out_us for row in rows], [0.1, 0.9])
-            accuracies[key] = Accuracy(
+            accuracy = Accuracy(
                 evidence="measured" if own else "published",
                 low=round(min(float(low), 1 - CARD_TO_CARD), 3),
                 high=round(max(float(high), 1 + CARD_TO_CARD), 3),
             )
+            accuracies |= dict.fromkeys(topics, accuracy)
     return accuracies
 
 
-def _topic(row: Scored) -> tuple[str, str, str] | None:
-    if isinstance(row.result, Step):  # whole steps are all that checks the element-wise kernels
-        return "elementwise", row.case.gpu, "elementwise"
-    if not isinstance(row.result, Estimate) or row.case.evidence == "extrapolated":
-        return None
-    return row.result.main.launch.family, row.case.gpu, row.result.workload.kind
+def _topics(row: Scored) -> tuple[tuple[str, str, str], ...]:
+    """The families that a timing checks. Whole steps are all that checks the kernels never timed alone."""
+    result, gpu = row.result, row.case.gpu
+    if isinstance(result, Step) and result.impl == OWN:
+        return ("own-preload", gpu, "16-bit"), ("own-layer", gpu, "elementwise")
+    if isinstance(result, Step):
+        return (("elementwise", gpu, "elementwise"),)
+    if not isinstance(result, Estimate) or row.case.evidence == "extrapolated":
+        return ()
+    return ((result.main.launch.family, gpu, result.workload.kind),)
 
 
 def _roofline_errors(rows: Sequence[Scored]) -> tuple[float | None, float | None]:
