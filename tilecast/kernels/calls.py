@@ -18,7 +18,7 @@ from tilecast.kernels.checks import (
     require_shape,
 )
 from tilecast.kernels.driver import DTYPES, Tensor
-from tilecast.model.schedules.choice import KernelChoice
+from tilecast.model.schedules.choice import SPLIT_POLICIES, KernelChoice
 from tilecast.model.schedules.own import linear as linear_schedule
 from tilecast.model.schedules.own.paged import paged_grid
 from tilecast.model.schedules.own.pick import Pick, dataflow, pick_attention
@@ -225,6 +225,10 @@ def _choice(impl: str | None, tiles: Any, splits: Splits) -> KernelChoice:
         raise InputError(f"`tiles` must be (block_m, block_n), not {tiles!r}")
     block_m, block_n = tiles or (None, None)
     count, policy = (None, splits) if isinstance(splits, str) else (splits, None)
+    sizes = {"splits": count, "block_m": block_m, "block_n": block_n}
+    require_sizes(**{name: size for name, size in sizes.items() if size is not None})
+    if policy is not None:
+        require_choice("split_policy", policy, SPLIT_POLICIES)
     return KernelChoice(impl, splits=count, split_policy=policy, block_m=block_m, block_n=block_n)
 
 
