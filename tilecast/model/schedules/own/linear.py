@@ -54,19 +54,4 @@ def plans(impl: str, work: Gemm, gpu: Gpu, choice: KernelChoice) -> Iterator[Pla
 def preloading_plans(work: Gemm, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
     """The decoder's flat GEMM, which fills its buffers under the kernels before it."""
     for (launch,) in plans("flat-double", work, gpu, choice):
-        import os
-
-        from tilecast.model.timing.occupancy import occupancy_of
-
-        even, ring = eval(os.environ.get("W", "0,1"))
-        slots = gpu.sms * occupancy_of(gpu, launch.threads, launch.regs, launch.smem_bytes).blocks_per_sm
-        count, steps = launch.block_count, launch.step_count
-        if even and count > slots:
-            launch = launch._replace(
-                prologue_epilogue=Work(*(x * count / slots for x in launch.prologue_epilogue))
-            )
-            count = slots
-        launch = launch._replace(
-            blocks=(Blocks.alike(count, steps / count / ring),), step=Work(*(ring * x for x in launch.step))
-        )
         yield (launch._replace(family="own-preload"),)
