@@ -18,7 +18,7 @@ def blocks(language, *names):
 
 COMMANDS = [
     line
-    for block in blocks("sh", "README", "docs/gpus", "docs/model")
+    for block in blocks("sh", "README", "docs/gpus", "docs/model", "docs/decoder")
     for line in block.splitlines()
     if line.startswith("tilecast ") and not line.startswith("tilecast report")  # tests/plots runs that one
 ]
