@@ -2,16 +2,17 @@ import math
 
 import pytest
 
+from tilecast.errors import InputError
 from tilecast.hw_profiles import load_gpu
 from tilecast.kernels import compiler, probes
 from tilecast.validate.claims.findings import Finding, Ratio
-from tilecast.validate.measure import nsight
+from tilecast.validate.measure import fa3_trial, nsight
 from tilecast.validate.measure.card import Card
 from tilecast.validate.measure.checks import awkward_trials, check
 from tilecast.validate.measure.shapes import library_trials, own_trials
 from tilecast.validate.measure.stopwatch import Timing, launch_count
 from tilecast.validate.measure.trace import MARKER, Launched, read_trace
-from tilecast.validate.measure.trials import gemm
+from tilecast.validate.measure.trials import decode, gemm
 from tilecast.validate.scores.ranking import losses_pct
 
 
@@ -94,6 +95,13 @@ def test_a_seed_fixes_the_shapes_and_a_gpu_gets_only_what_it_can_run():
     assert library_trials(h100, 1, 2) == library_trials(h100, 1, 2) != library_trials(h100, 2, 2)
     on_a100 = library_trials(a100, 0, 2) + own_trials(a100, 0, 1)
     assert not [trial for trial in on_a100 if trial.dtype == "fp8" or trial.impl == "wgmma"]
+
+
+def test_a_missing_flashattention_3_is_named(monkeypatch):
+    monkeypatch.setattr(fa3_trial, "find_spec", lambda name: None)
+    trial = fa3_trial.Fa3Trial.of(decode("split-kv", 1, (64, 1, 128), 512), "metadata")
+    with pytest.raises(InputError, match="FlashAttention-3 is not installed"):
+        trial.bind("q", "k", "v")
 
 
 @pytest.mark.parametrize("name", probes.KERNELS)

@@ -65,7 +65,7 @@ def findings(gpu: Gpu, readings: Readings) -> Iterator[Finding]:
                 topic,
                 claim,
                 _of(*published) if isinstance(published, tuple) else Ratio(published) if published else None,
-                _predicted(claim.as_published or ours, load_gpu(topic.gpu), claim.quantity),
+                _predicted(ours, load_gpu(topic.gpu), claim.quantity),
                 {name: _predicted(ours, load_gpu(name), claim.quantity) for name in topic.other_gpus},
                 _predicted(ours, gpu, claim.quantity),
                 _measured(ours, readings.get(claim.quantity, {})),

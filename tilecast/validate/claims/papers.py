@@ -9,6 +9,7 @@ from tilecast.model import llm
 from tilecast.model.predict import predict
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.workloads import Elementwise
+from tilecast.validate.measure.fa3_trial import Fa3Trial
 from tilecast.validate.measure.rope_trial import RopeTrial
 from tilecast.validate.measure.shapes import LAYERS
 from tilecast.validate.measure.trials import Trial, decode, gemm, prefill
@@ -31,7 +32,6 @@ class Claim:
     after: Side
     published: float | tuple[float, float] | None = None  # the ratio, or both costs
     quantity: str = "time_us"  # or hbm_bytes
-    as_published: tuple[Side, Side] | None = None  # the paper's own kernels, where we cannot run them
 
 
 @dataclass(frozen=True)
@@ -161,27 +161,31 @@ def _sequence_aware() -> Topic:
     shapes = [(kv_heads, keys) for kv_heads in (1, 2, 8) for keys in (128, 256, 384, 512, 2048, 4096)]
     elsewhere = [shape for shape in shapes if shape not in ((1, 512), (2, 512))]
 
-    def total(impl: str, policy: str) -> Side:
-        trials = [decode(impl, 1, (64, heads, 128), keys, split_policy=policy) for heads, keys in elsewhere]
+    def total(policy: str) -> Side:
+        trials = [
+            decode("split-kv", 1, (64, heads, 128), keys, split_policy=policy) for heads, keys in elsewhere
+        ]
         return lambda cost: sum(map(cost, trials))
 
     def claims() -> Iterator[Claim]:
         for kv_heads, published_us in ((1, (13.72, 11.37)), (2, (13.52, 10.93))):
-            whole, split, *fa3 = (
-                decode(impl, 1, (64, kv_heads, 128), 512, splits=splits)
-                for impl in ("split-kv", "fa3")
-                for splits in (1, 3)
-            )
-            title = f"1 split over 3: 512 keys, 64/{kv_heads} heads"
-            yield Claim(title, whole, split, published_us, as_published=(fa3[0], fa3[1]))
-        old, new, *fa3_rules = (total(i, p) for i in ("split-kv", "fa3") for p in ("fa3", "sequence-aware"))
-        title = f"FA3's rule over the patched one: {len(elsewhere)} other shapes"
-        yield Claim(title, old, new, 1.0, as_published=(fa3_rules[0], fa3_rules[1]))
+            ours = [decode("split-kv", 1, (64, kv_heads, 128), 512, splits=splits) for splits in (1, 3)]
+            for kernel, (whole, split), published in (
+                ("FA3 with scheduler metadata", [Fa3Trial.of(t, "metadata") for t in ours], published_us),
+                ("FA3 with lengths, no metadata", [Fa3Trial.of(t, "lengths") for t in ours], None),
+                ("FA3 with neither", [Fa3Trial.of(t) for t in ours], None),
+                ("our kernel", ours, None),
+            ):
+                yield Claim(f"1 split over 3, 64/{kv_heads} heads: {kernel}", whole, split, published)
+        title = f"FA3's rule over the patched one, {len(elsewhere)} other shapes: our kernel"
+        yield Claim(title, total("fa3"), total("sequence-aware"), 1.0)
 
     notes = (
-        "arXiv:2604.00028, from the authors' repository: batch 1, heads of 128. The paper's column "
-        "predicts FlashAttention-3; the others are our decode kernel with the same splits. Its combine "
-        "starts by programmatic dependent launch, which makes a split cheaper."
+        "arXiv:2604.00028, from the authors' repository: batch 1, 512 keys, heads of 128. They computed "
+        "FlashAttention-3's scheduler metadata beforehand. A call that gives the sequences' lengths without "
+        "it launches a kernel to compute it. All three FA3 calls are predicted as the one with neither, and "
+        "are measured only where FA3 is installed; here it was the `fa3-fwd` 0.0.3 wheel. Our kernel gains "
+        "nothing, as it already splits the keys among a block's warps."
     )
     return Topic("The sequence-aware split", "h100-sxm", notes, list(claims()))
 

@@ -1,6 +1,6 @@
 """The trial that rotates a new token's query and key, appends to the cache, and attends."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -25,10 +25,9 @@ class RopeTrial(AttentionTrial):
         return cls(**vars(decode), fused=fused)
 
     def predicted_us(self, gpu: Gpu) -> float:
-        plain = AttentionTrial(**{field.name: getattr(self, field.name) for field in fields(AttentionTrial)})
         token_bytes = 2 * self.batch * (self.q_heads + 2 * self.kv_heads) * self.head_dim
         rope = Elementwise("rope", self.batch, token_bytes, token_bytes)
-        return plain.predicted_us(gpu) + (0 if self.fused else predict(rope, gpu, KernelChoice()).time_us)
+        return super().predicted_us(gpu) + (0 if self.fused else predict(rope, gpu, KernelChoice()).time_us)
 
     def inputs(self, draw: Draw) -> tuple[Tensor, ...]:
         k_new, v_new = (draw(self.batch, 1, self.kv_heads, self.head_dim, dtype=self.dtype) for _ in "kv")

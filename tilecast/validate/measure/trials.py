@@ -1,6 +1,6 @@
 """A trial is one call that can be both predicted and run: a row of a table before it has a time."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, ClassVar, Self
 
 from tilecast.hw_profiles import Gpu
@@ -90,7 +90,9 @@ class AttentionTrial(Trial):
     split_policy: str | None = None
 
     def predict(self, gpu: Gpu) -> Estimate:
-        return calls.attention(gpu=gpu, **asdict(self))
+        return calls.attention(
+            gpu=gpu, **{each.name: getattr(self, each.name) for each in fields(AttentionTrial)}
+        )
 
     def inputs(self, draw: Draw) -> tuple[Tensor, ...]:
         query, key = (self.q_len, self.q_heads), (self.kv_len, self.kv_heads)
