@@ -65,6 +65,20 @@ def test_attention_on_awkward_shapes(torch, draw, impl, tiles):
         assert_close(result, reference.attention(*exact(q, k, v), causal))
 
 
+@pytest.mark.parametrize("tiles", ATTENTION_TILES["wgmma"], ids=str)
+def test_wgmma_raises_its_maximum_when_scores_jump(torch, draw, tiles):
+    skip_unless_it_runs(torch, "wgmma")
+    # Heads enough for both paired and single jobs. With 33, a pair spans two sequences.
+    q, k, v = draw(4, 520, 33, tiles.depth), *(draw(4, 520, 3, tiles.depth) for _ in range(2))
+    # Some jumps stay under the lazy softmax's limit, some pass it, and some overflow fp32.
+    k[0, 200::7] *= 3
+    k[1, 300] *= 20
+    k[2, 400] *= 300
+    for causal in (False, True):
+        result = kernels.attention(q, k, v, causal, "wgmma", (tiles.block_m, tiles.block_n))
+        assert_close(result, reference.attention(*exact(q, k, v), causal))
+
+
 @pytest.mark.parametrize("q_len", [1, 3, 40, 600])
 def test_the_default_kernel_with_a_cache_shared_by_the_batch(draw, q_len):
     q, k, v = draw(3, q_len, 8, 128), *(draw(1, 900, 2, 128).expand(3, -1, -1, -1) for _ in range(2))

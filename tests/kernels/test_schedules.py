@@ -6,17 +6,35 @@ import tilecast
 from tilecast.errors import InputError
 from tilecast.hw_profiles import gpu_names, load_gpu
 from tilecast.model.schedules.own.pick import crossovers, dataflow
+from tilecast.model.schedules.own.tiles import choices
+from tilecast.validate.datasets.saved import SavedRuns
+from tilecast.validate.scores.counters import counter_scores
 
 HEADS = {"gpu": "h100", "q_heads": 32, "kv_heads": 8, "head_dim": 128}
 
 
-def test_a_paired_job_is_a_long_tile_and_a_short_one():
-    launch = tilecast.attention(
-        **HEADS, impl="wgmma", q_len=1024, kv_len=1024, causal=True, block_n=128
-    ).main.launch
-    # A head's 8 tiles take 1 to 8 steps, which make 4 jobs of 9.
-    (jobs,) = launch.blocks
-    assert (launch.block_count, jobs.first_steps, jobs.last_steps) == (32 * 4, 9, 9)
+def test_causal_jobs_are_pairs_until_two_tiles_per_sm_are_left():
+    tiles = choices("wgmma", 128)[0]
+    # 1,100 tokens are 9 tiles, so 264 tiles take 30 heads, and 31 if the others are then odd in number.
+    assert (
+        tiles.jobs(128, 1100, 1100, causal=True, sms=132) == tiles.jobs(129, 1100, 1100, True, 132) == (98, 2)
+    )
+    assert tiles.jobs(8, 1100, 1100, causal=True, sms=132) == (0, 2)
+    # A short chunk's tiles are nearly alike.
+    assert tiles.jobs(128, 1100, 9000, causal=True, sms=132) == (128, 1)
+
+
+def test_the_ragged_query_tile_comes_first():
+    shape = HEADS | {"head_dim": 64, "q_len": 1024, "kv_len": 1024, "causal": True}
+    launch = tilecast.attention(**shape, impl="wgmma", block_m=192).main.launch
+    # Tiles end at 64, 256, 448, 640, 832 and 1,024 tokens. With the ragged one last they would take 32 steps.
+    assert launch.step_count == 32 * (1 + 2 + 4 + 5 + 7 + 8)
+
+
+def test_the_fast_kernels_bytes_are_within_a_tenth_of_the_counters():
+    scores = counter_scores(SavedRuns.recorded(load_gpu("h100")).rows("counters"))
+    errors = {score.impl: max(score.l2_error_pct, score.sram_error_pct or 0) for score in scores}
+    assert all(errors[impl] < 10 for impl in ("mma", "wgmma", "split-kv", "gemv", "flat", "flat-double"))
 
 
 def test_splits_differ_by_a_step_at_most():

@@ -14,11 +14,20 @@ copy_panel = statement(
     *("r", "l", "r", "r", "r", "r", "r"),
 )
 """(destination, tensor map, column, head, token, batch, barrier). Tokens past the end are zeros."""
+store_panel = statement(
+    "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [$1, {$2, $3, $4, $5}], [$0];",
+    *("r", "l", "r", "r", "r", "r"),
+)
+"""(source, tensor map, column, head, token, batch). Tokens past the end are left out."""
+commit_stores = statement("cp.async.bulk.commit_group;")
+await_stores_read = statement("cp.async.bulk.wait_group.read 0;")
+store_matrices = statement("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], $1;", "r", "r4")
+publish = statement("fence.proxy.async.shared::cta;")
+"""Lets the copy engine and `wgmma` see what this thread has written to shared memory."""
 
 # A barrier in shared memory flips its phase once all its arrivals and expected bytes are in.
 BARRIER_BYTES = 8
 init_barrier = statement("mbarrier.init.shared::cta.b64 [$0], $1;", "r", "r")
-publish_barriers = statement("fence.proxy.async.shared::cta;")
 expect_bytes = statement("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", "r", "r")
 arrive_once = statement(
     "{ .reg .pred first; setp.eq.u32 first, $1, 0; @first mbarrier.arrive.shared::cta.b64 _, [$0]; }",
@@ -31,6 +40,10 @@ await_phase = statement(
     *("r", "r"),
 )
 """(barrier, parity): waits for the phase of that parity to end. A new barrier has just ended an odd one."""
+
+# A warpgroup waits at its own numbered barrier, from 1 on, until one other has arrived there.
+await_turn = statement("bar.sync $0, 256;", "r")
+give_turn = statement("bar.arrive $0, 256;", "r")
 
 commit_products = statement("wgmma.commit_group.sync.aligned;")
 
@@ -68,10 +81,11 @@ def product_of_tiles(columns: int, accumulate: bool) -> Callable[..., Any]:
     )
 
 
-def product_of_registers(columns: int) -> Callable[..., Any]:
-    """(c, a, b): c[64, columns] += a[64, 16] @ b[16, columns], with a in registers."""
+def product_of_registers(columns: int, accumulate: bool, b_transposed: bool = True) -> Callable[..., Any]:
+    """The same with a in registers. Unless `b_transposed`, b lies in shared memory as [16, columns]."""
     return statement(
         f"{{ .reg .b64 b; mov.b64 b, {{$2, {_LAYOUT}}};"
-        f" wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.HALF.HALF $0, $1, b, 1, 1, 1, 1; }}",
-        *(f"+f{columns // 2}", "r4", "r"),
+        f" wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.HALF.HALF"
+        f" $0, $1, b, {accumulate:d}, 1, 1, {not b_transposed:d}; }}",
+        *(f"{'+' if accumulate else '='}f{columns // 2}", "r4", "r"),
     )

@@ -109,7 +109,7 @@ def probe_multiply_wgmma(operands: Matrix, steps: Int) -> None:
     tile.copy_in(start, rows, columns, address(operands), 2 * columns, rows, thread, THREADS)
     ptx.commit_copies()
     _await_copies()
-    hopper.publish_barriers()  # the same fence shows the tiles to wgmma
+    hopper.publish()
     cuda.syncthreads()
     a = uint32(start + ptx.uniform(thread >> 7) * 64 * tile.PANEL_ROW_BYTES) >> 4
     b = uint32(start + 128 * tile.PANEL_ROW_BYTES) >> 4

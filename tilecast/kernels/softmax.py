@@ -8,11 +8,14 @@ lanes until the end.
 import math
 
 from tilecast.kernels import ptx
-from tilecast.kernels.language import Registers, device, float32, int32
+from tilecast.kernels.language import Registers, cuda, device, float32, int32
 from tilecast.kernels.tile import clear, fill
 
 LOG2_E = math.log2(math.e)
 NO_MAXIMUM = -1e30  # finite, so that a row with no visible key gives zeros and not NaN
+# Fits fp16. bf16 could go further, but a score that dominates its row should get the exact weight 1.
+LARGEST_WEIGHT = 2.0**15
+WHOLE_WARP = 0xFFFFFFFF
 
 
 def score_scale(head_dim: int) -> float:
@@ -46,8 +49,10 @@ def mask_rows(scores: Registers, first_visible: int, present: int, lane: int) ->
 
 
 @device
-def advance(scores: Registers, maximum: Registers, total: Registers, factor: Registers, scale: float) -> None:
-    """Turns scores into weights under the new maximum. `factor` is what earlier output must shrink by."""
+def raise_maximum(
+    scores: Registers, maximum: Registers, total: Registers, factor: Registers, scale: float
+) -> None:
+    """Takes these scores into the maximum, and shrinks the total. The output must shrink by `factor` too."""
     for m in range(scores.shape[0]):
         for half in range(2):
             top = max(scores[m, 0, 2 * half], scores[m, 0, 2 * half + 1])
@@ -59,6 +64,12 @@ def advance(scores: Registers, maximum: Registers, total: Registers, factor: Reg
             factor[m, half] = ptx.exp2(maximum[m, half] - top)
             maximum[m, half] = top
             total[m, half] *= factor[m, half]
+
+
+@device
+def advance(scores: Registers, maximum: Registers, total: Registers, factor: Registers, scale: float) -> None:
+    """Turns scores into weights under the new maximum. `factor` is what earlier output must shrink by."""
+    raise_maximum(scores, maximum, total, factor, scale)
     for m in range(scores.shape[0]):
         for n in range(scores.shape[1]):
             for i in range(4):
@@ -72,6 +83,55 @@ def rescale(output: Registers, factor: Registers) -> None:
         for n in range(output.shape[1]):
             for i in range(4):
                 output[m, n, i] *= factor[m, i >> 1]
+
+
+@device
+def _weigh(weights: Registers, sums: Registers, scores: Registers, maximum: Registers, scale: float) -> None:
+    """Makes one strip's scores into left operands, and sums this lane's weights. The scores are kept."""
+    for n in range(scores.shape[0]):
+        for half in range(2):
+            first = ptx.exp2(scores[n, 2 * half] * float32(scale) - maximum[half])
+            second = ptx.exp2(scores[n, 2 * half + 1] * float32(scale) - maximum[half])
+            weights[n >> 1, 2 * (n & 1) + half] = ptx.pack(first, second)
+            sums[half] = sums[half] + (first + second) if n else first + second
+
+
+@device
+def begin_lazily(
+    weights: Registers,
+    scores: Registers,
+    output: Registers,
+    maximum: Registers,
+    total: Registers,
+    scale: float,
+) -> None:
+    """The first tile of one strip, which sets the maximum."""
+    begin(output, maximum, total)
+    raise_maximum(scores, maximum, total, cuda.local.array((1, 2), float32), scale)
+    _weigh(weights, total[0], scores[0], maximum[0], scale)
+
+
+@device
+def advance_lazily(
+    weights: Registers,
+    scores: Registers,
+    output: Registers,
+    maximum: Registers,
+    total: Registers,
+    scale: float,
+) -> None:
+    """A later tile keeps the old maximum, unless that makes some weight in the warp too large.
+
+    The sums, which are needed anyway, tell. So most tiles neither look for a maximum nor rescale.
+    """
+    sums, factor = cuda.local.array(2, float32), cuda.local.array((1, 2), float32)
+    _weigh(weights, sums, scores[0], maximum[0], scale)
+    if cuda.any_sync(WHOLE_WARP, max(sums[0], sums[1]) > float32(LARGEST_WEIGHT)):
+        raise_maximum(scores, maximum, total, factor, scale)
+        rescale(output, factor)
+        _weigh(weights, sums, scores[0], maximum[0], scale)
+    for half in range(2):
+        total[0, half] += sums[half]
 
 
 @device

@@ -33,7 +33,6 @@ from tilecast.model.launch import ceil_div
 from tilecast.model.schedules.own.tiles import Tiles
 
 ROWS = 16  # of one tensor-core instruction
-WHOLE_WARP = 0xFFFFFFFF
 
 
 class Rows(NamedTuple):
@@ -162,7 +161,7 @@ def _flag_rows(flags: Flags, rows: Rows, outside: int, lane: int) -> bool:
         if row < rows.present:
             flags[_place(rows, row)[2]] = flagged
             any_flagged |= flagged
-    return bool(cuda.any_sync(WHOLE_WARP, any_flagged))
+    return bool(cuda.any_sync(softmax.WHOLE_WARP, any_flagged))
 
 
 def _query_loader(tiles: Tiles, fused_rope: bool) -> Callable[..., None]:

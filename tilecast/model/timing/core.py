@@ -112,7 +112,7 @@ def time_launch(launch: Launch, gpu: Gpu, warm: bool = False) -> TimedLaunch:
     grid, step, ends = grid_stats(launch.blocks), launch.step, launch.prologue_epilogue
     blocks, steps = grid.blocks, grid.blocks * grid.mean_steps
 
-    sram_bytes = steps * step.sram_bytes + blocks * ends.sram_bytes
+    sram_bytes = steps * step.sram_bytes + blocks * ends.sram_bytes + launch.zero_fill_bytes
     traffic = traffic_of(
         launch, rates.caches, blocks, smaller(blocks, residents * rates.sms), sram_bytes, warm
     )

@@ -14,7 +14,7 @@ from tilecast.validate.measure.trials import Trial
 
 OCCUPANCY_ROUNDING = 0.001
 NO_MAIN_LAUNCH = ("unfused", "naive")  # their passes are alike in length
-READ_THROUGH_L1 = ("naive", "gemv")  # the model counts those hits as SRAM, and the counter does not
+READ_THROUGH_L1 = ("naive",)  # the model counts those hits as SRAM, and the counter does not
 
 
 @dataclass(frozen=True)

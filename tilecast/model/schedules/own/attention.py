@@ -14,17 +14,16 @@ from tilecast.model.schedules.own.tiles import (
     HALF_BYTES,
     HEAD_DIMS,
     WARP,
-    WARPGROUP_ROWS,
     CombineTiles,
     Tiles,
     WgmmaTiles,
     choices,
 )
+from tilecast.model.schedules.own.traffic import COPY_BATCH_BYTES, LINE_BYTES, SHUFFLE_BYTES, merged_visits
 from tilecast.model.workloads import Attention
 
 DECODE_IMPLS = ("split-kv", "unified-max")
 SECTOR_BYTES = 32  # the least that moves between an SM and L2
-LINE_BYTES = 128  # what one request of a warp to L1 or shared memory costs, however little it uses
 
 
 def tiles_for(impl: str, work: Attention, gpu: Gpu, choice: KernelChoice) -> Sequence[Tiles]:
@@ -103,20 +102,16 @@ def mma_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]
             run._replace(first_steps=run.last_steps, last_steps=run.first_steps)
             for run in launch.blocks[::-1]
         )
-        yield (launch._replace(blocks=last_to_first),)
+        # Four shuffles find the maxima of each 16 rows, and K and V are copied apart.
+        extra_bytes = 4 * SHUFFLE_BYTES * tiles.block_m / 16 + 2 * COPY_BATCH_BYTES * tiles.warps
+        step = launch.step._replace(sram_bytes=launch.step.sram_bytes + extra_bytes)
+        yield (launch._replace(blocks=last_to_first, step=step),)
 
 
 def wgmma_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
     for tiles in tiles_for("wgmma", work, gpu, choice):
         assert isinstance(tiles, WgmmaTiles)
-        launch = _forward(work, "own-wgmma", tiles, WARPGROUP_ROWS)
-        blocks, prologue_epilogue, heads = launch.blocks, launch.prologue_epilogue, work.batch * work.q_heads
-        if tiles.pairs(heads, work.q_len, work.kv_len, work.causal, gpu.sms):
-            jobs = heads * ceil_div(work.q_len, 2 * tiles.block_m)
-            masked = sum(run.length * run.copies * run.masked_steps for run in blocks)
-            blocks = (Blocks.alike(jobs, launch.step_count / jobs, masked / jobs),)
-            prologue_epilogue = Work(*(part * launch.block_count / jobs for part in prologue_epilogue))
-        yield (launch._replace(blocks=blocks, prologue_epilogue=prologue_epilogue, persistent=True),)
+        yield (_wgmma(work, gpu, tiles),)
 
 
 def decode_plans(impl: str, work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
@@ -135,8 +130,49 @@ def _forward(work: Attention, family: str, tiles: Tiles, rows_per_read: int) -> 
     shared = tiled.Tiles(tiles.block_m, tiles.block_n, *resources, rows_per_read, q_in_registers=False)
     launch = tiled.forward(work, family, shared)
     q, kv, out = launch.operands
-    sharing = Sharing(ceil_div(work.q_len, tiles.block_m) * work.group, lockstep=not work.masked)
+    # Under a mask a head's tiles start at different keys, but each keeps step with its group's.
+    sharing = Sharing(
+        ceil_div(work.q_len, tiles.block_m) * work.group, lockstep=not work.masked or work.group > 1
+    )
     return launch._replace(operands=(q, kv._replace(sharing=sharing), out))
+
+
+def _wgmma(work: Attention, gpu: Gpu, tiles: WgmmaTiles) -> Launch:
+    """The jobs' order evens out the SMs' work about as well as taking every tile longest first would."""
+    rows, keys, dim, heads = tiles.block_m, tiles.block_n, tiles.depth, work.batch * work.q_heads
+    reach = work.kv_len - work.q_len if work.causal else work.kv_len
+    starts = range(tiles.first_row(work.q_len), work.q_len, rows)
+    steps = [ceil_div(min(work.kv_len, reach + start + rows), keys) for start in starts]
+    # Each warp masks the steps from its own part of the diagonal on.
+    masked = (1 + rows / keys) / 2 if reach + 1 < work.kv_len else work.kv_len % keys > 0
+    mean_steps = sum(steps) / len(steps)
+    blocks = Blocks(len(steps), steps[-1], 2 * mean_steps - steps[-1], heads, min(masked, mean_steps))
+
+    visits = work.group * sum(min(count * keys / work.kv_len, 1) for count in steps)
+    together = work.group * (1 if work.causal else len(steps))  # only tiles of one length keep step
+    visits = merged_visits(visits, together, heads * sum(steps), gpu)
+    operands = (
+        Operand("Q", "input", work.q_bytes),
+        Operand("K and V", "input", work.kv_bytes, visits, Sharing(len(steps) * work.group)),
+        Operand("O", "output", work.out_bytes),
+    )
+    scores, q_bytes = rows * keys, HALF_BYTES * rows * dim
+    step = Work(
+        tensor_flops=4.0 * scores * dim,
+        vector_flops=5.0 * scores,  # a scale, a sum and half a cast, with no maximum and no rescaling
+        exps=scores,
+        sram_bytes=tiles.consumers * keys * work.key_bytes + (0 if tiles.q_in_registers else q_bytes),
+    )
+    # The first step finds the maximum. The output is cleared, divided and cast.
+    prologue_epilogue = Work(
+        vector_flops=2.0 * scores + 5.0 * rows * dim,
+        sram_bytes=q_bytes * (2 if tiles.q_in_registers else 1) + 8 * SHUFFLE_BYTES * rows / 16,
+    )
+    # A consumer's softmax hides under the others' turns, so a third hides much more of it.
+    family = "own-wgmma" if tiles.consumers == 2 else "own-wgmma-three"
+    resources = tiles.threads, tiles.regs, tiles.smem_bytes
+    launch = Launch("flash forward", family, *resources, (blocks,), operands, step, prologue_epilogue)
+    return launch._replace(dtype=work.dtype, stages=tiles.stages, persistent=True, longest_first=True)
 
 
 def _decode(work: Attention, tiles: Tiles, grid: Grid, splits: int, unified: bool) -> Launch:
@@ -150,11 +186,12 @@ def _decode(work: Attention, tiles: Tiles, grid: Grid, splits: int, unified: boo
         Operand("O", "output", work.out_bytes) if splits == 1 else tiled.partials(work, splits, "scratch"),
     )
     scores, outputs = tiles.block_m * tiles.block_n, tiles.warps * tiles.block_m * tiles.depth
+    warp_bytes = COPY_BATCH_BYTES + (0 if unified else 4 * SHUFFLE_BYTES)
     step = Work(
         tensor_flops=4.0 * scores * tiles.depth,
         vector_flops=tiled.SOFTMAX_FLOPS * scores + (0 if unified else 2.0 * outputs),
         exps=scores,
-        sram_bytes=tiles.block_n * work.key_bytes + HALF_BYTES * outputs,
+        sram_bytes=tiles.block_n * work.key_bytes + HALF_BYTES * outputs + tiles.warps * warp_bytes,
     )
     merged = outputs * min(1.0, work.q_len * work.group / tiles.block_m)
     prologue_epilogue = Work(vector_flops=8.0 * merged, exps=merged / 2, sram_bytes=8.0 * merged)

@@ -8,6 +8,8 @@ from tilecast.model.launch import Blocks, Launch, Operand, Plan, Sharing, Work, 
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.schedules.own.options import require_16_bits, wanted
 from tilecast.model.schedules.own.tiles import HALF_BYTES, LINEAR_TILES, Tiles
+from tilecast.model.schedules.own.traffic import COPY_BATCH_BYTES, LINE_BYTES, SHUFFLE_BYTES, merged_visits
+from tilecast.model.timing.cache import Cache
 from tilecast.model.workloads import Gemm
 
 ROW_GRANULE = 8  # elements in one 16-byte load
@@ -29,15 +31,21 @@ def plans(impl: str, work: Gemm, gpu: Gpu, choice: KernelChoice) -> Iterator[Pla
     depth = work.k / steps  # warps skip what lies past the end of K
     products, sums = tiles.block_m * tiles.block_n * depth, tiles.block_m * tiles.block_n * tiles.warps
     if impl == "gemv":
-        # Every number is widened before it is used. L1 keeps the input for all but an SM's first block.
-        numbers = (tiles.block_m + tiles.block_n) * depth
-        step = Work(vector_flops=2 * products + 2 * numbers, sram_bytes=HALF_BYTES * numbers)
-        prologue_epilogue = Work(sram_bytes=5.0 * 128 * sums)  # five shuffles a sum
-        kernel, family, input_visits, stages = "GEMV", "own-gemv", min(columns, gpu.sms), 1
+        # Every number is widened before it is used. A sum takes five shuffles and a store.
+        step = Work(vector_flops=2 * products + 2 * (tiles.block_m + tiles.block_n) * depth)
+        prologue_epilogue = Work(
+            sram_bytes=(5.0 * SHUFFLE_BYTES + LINE_BYTES) * sums + LINE_BYTES * tiles.warps
+        )
+        # As far as it fits, L1 keeps the input for all but an SM's first block.
+        first, lost = min(columns, gpu.sms), Cache(gpu.smem_per_sm, 1).evicted(work.input_bytes / rows)
+        kernel, family, input_visits, stages = "GEMV", "own-gemv", first + lost * (columns - first), 1
     else:
-        step = Work(2 * products, sram_bytes=HALF_BYTES * (tiles.block_n * depth + products / 16))
-        prologue_epilogue = Work(vector_flops=2.0 * sums, sram_bytes=8.0 * sums)
+        elements = (tiles.block_m + tiles.block_n) * depth
+        step = Work(2 * products, sram_bytes=HALF_BYTES * elements + COPY_BATCH_BYTES * tiles.warps)
+        # The sums are stored with four lanes to a bank, and read back.
+        prologue_epilogue = Work(vector_flops=2.0 * sums, sram_bytes=4.0 * (4 + 1) * sums)
         kernel, family, input_visits, stages = "flat GEMM", "own-flat", columns, tiles.stages
+    input_visits = merged_visits(input_visits, columns, work.batch * rows * columns * steps, gpu)
     operands = (
         Operand("input", "input", work.input_bytes, input_visits, Sharing(columns)),
         Operand("weight", "input", work.weight_bytes, rows, Sharing(1, columns, rows)),
@@ -48,4 +56,9 @@ def plans(impl: str, work: Gemm, gpu: Gpu, choice: KernelChoice) -> Iterator[Pla
     launch = Launch(
         kernel, family, *resources, blocks, operands, step, prologue_epilogue, work.dtype, stages=stages
     )
+    if impl != "gemv":
+        launch = launch._replace(
+            tile_bytes=HALF_BYTES * depth * (tiles.block_n + work.m / rows),  # merged reads spare only L2
+            zero_fill_bytes=HALF_BYTES * work.batch * columns * (rows * tiles.block_m - work.m) * work.k,
+        )
     yield (launch._replace(run_bytes=HALF_BYTES * tiles.depth),)

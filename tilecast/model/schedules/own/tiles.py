@@ -63,18 +63,38 @@ class WgmmaTiles(Tiles):
         return self.regs - self.consumers * (self.consumer_regs - self.regs)
 
     @property
+    def q_in_registers(self) -> bool:
+        """Three consumers have no registers to spare for it."""
+        return self.consumers == 2
+
+    @property
+    def q_buffers(self) -> int:
+        """The output leaves through a buffer of queries that is no longer read."""
+        return 1 if self.q_in_registers else 2
+
+    @property
     def buffer_bytes(self) -> int:
-        """The output has a tile of its own, so that the next queries can arrive while it leaves."""
-        return super().smem_bytes + HALF_BYTES * self.depth * self.block_m
+        return HALF_BYTES * self.depth * (self.q_buffers * self.block_m + 2 * self.stages * self.block_n)
 
     @property
     def smem_bytes(self) -> int:
-        """Each buffer that the producer fills has two barriers."""
-        return self.buffer_bytes + 16 * (1 + 2 * self.stages)
+        """Two barriers for each stage and for the queries, and the producer's note."""
+        return self.buffer_bytes + 16 * (self.stages + 2)
 
-    def pairs(self, heads: int, q_len: int, kv_len: int, causal: bool, sms: int) -> bool:
-        """Whether blocks take query tiles two at a time, a long with a short, to even out their work."""
-        return causal and 2 * q_len > kv_len and heads * ceil_div(q_len, self.block_m) > sms
+    def first_row(self, q_len: int) -> int:
+        """Whole warpgroups of padding go before the queries, as under a mask the first tile costs least."""
+        return -(-q_len % self.block_m // WARPGROUP_ROWS * WARPGROUP_ROWS)
+
+    def jobs(self, heads: int, q_len: int, kv_len: int, causal: bool, sms: int) -> tuple[int, int]:
+        """How many heads run in order, so that their keys stay in L2, and the query tiles in each job.
+
+        Those jobs are alike. Where a mask makes tiles uneven, one is a head's i-th tile from the end and
+        the next head's i-th from the start. The other heads then end the launch with about two tiles per
+        SM, longest first, so that all SMs finish together.
+        """
+        if causal and 2 * q_len > kv_len:
+            return max(0, heads - ceil_div(2 * sms, ceil_div(q_len, self.block_m))) // 2 * 2, 2
+        return heads, 1
 
 
 class GemvTiles(Tiles):
@@ -131,10 +151,11 @@ ATTENTION_TILES: dict[str, tuple[Tiles, ...]] = {
         Tiles(64, 64, 128, 4, 1, 168),
     ),
     "wgmma": (
-        WgmmaTiles(128, 128, 128, 12, 2, 168),
-        WgmmaTiles(128, 128, 64, 12, 3, 168),
-        WgmmaTiles(64, 128, 128, 12, 2, 168),
-        WgmmaTiles(64, 192, 128, 16, 2, 128),
+        WgmmaTiles(128, 128, 128, 12, 3, 168),
+        WgmmaTiles(128, 192, 80, 16, 3, 128),
+        WgmmaTiles(128, 128, 64, 12, 4, 168),
+        WgmmaTiles(64, 128, 128, 12, 4, 168),
+        WgmmaTiles(64, 192, 128, 16, 4, 128),
     ),
     "split-kv": _DECODE,
     "unified-max": tuple(replace(tiles, regs=tiles.regs + 16) for tiles in _DECODE),
