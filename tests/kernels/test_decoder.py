@@ -55,7 +55,7 @@ def test_every_parameter_has_its_place(name):
         ("deepseek-v3", "attention other than"),
         ("gemma-2-27b", "layers of several kinds"),
         ("llama-2-7b-awq", "quantised"),
-        ("chatglm2-6b", "another architecture"),
+        ("chatglm2-6b", "model_type 'chatglm'"),
         (replace(load_model("llama-2-7b"), hidden=4100), "no multiple of 8"),
         (LLAMA | {"model_type": "granite"}, "model_type 'granite'"),
         (LLAMA | {"head_dim": 96}, "head dim of 96"),

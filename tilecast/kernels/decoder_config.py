@@ -14,9 +14,9 @@ from tilecast.files import read_text
 from tilecast.model.llm import Model, load_model, model_names
 from tilecast.model.llm.checkpoints.config import read_config
 from tilecast.model.llm.checkpoints.config_keys import read_tables
-from tilecast.model.llm.own_decoder import cannot_run, own_layer
+from tilecast.model.llm.checkpoints.hub import fetch
+from tilecast.model.llm.own_decoder import MODEL_TYPES, cannot_run, own_layer
 
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 1e4}  # transformers' own, for all of them
 
 
@@ -55,14 +55,13 @@ def _config_of(model: Model) -> Mapping[str, Any]:
     if not model.source:
         return {"model_type": "llama"}
     if not (presets := {name for name in model_names() if load_model(name).source == model.source}):
-        from huggingface_hub import hf_hub_download
-
-        path = model.source if Path(model.source).exists() else hf_hub_download(model.source, "config.json")
-        return dict(json.loads(read_text(Path(path))))
+        path, (repository, _, revision) = Path(model.source), model.source.partition("@")
+        found = path if path.exists() else fetch(repository, revision or None, "config.json")
+        return dict(json.loads(read_text(found or path)))
     for keys in read_tables(Path(__file__).with_name("decoder_presets.toml")).values():
         if presets & set(keys["presets"]):
             return keys | {"model_type": "llama"}
-    raise cannot_run(model.name, "another architecture")
+    raise InputError(f"the preset {model.name} does not state its RoPE settings; give its config.json")
 
 
 def _frequencies(model: Model, rope: Mapping[str, Any], head_dim: int) -> NDArray[np.float64]:

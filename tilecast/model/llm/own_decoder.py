@@ -8,6 +8,8 @@ from tilecast.model.schedules.own.linear import ROW_GRANULE
 from tilecast.model.schedules.own.options import require_16_bits
 from tilecast.model.schedules.own.tiles import HEAD_DIMS
 
+MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+
 
 def require_own_setup(model: Model, gpus: int, has_engine: bool, dtype: str, **stored: str) -> None:
     own_layer(model)
@@ -28,7 +30,8 @@ def own_layer(model: Model) -> tuple[GroupedAttention, Mlp]:
         raise cannot_run(model.name, "experts")
     lacking = {
         "layers of several kinds": len(model.attention) > 1 or len(model.feed_forward) > 1,
-        "quantised weights": model.weight_dtype,
+        "quantised weights": model.weight_dtype or model.head_format or attention.formats or mlp.formats,
+        "a vision tower": model.vision,
         f"a head dim of {attention.head_dim}": attention.head_dim not in HEAD_DIMS,
         "attention chunks, gates or sinks": attention.chunk or attention.gated or attention.sinks,
         "an MLP without a gate": not mlp.gated,
@@ -41,6 +44,8 @@ def own_layer(model: Model) -> tuple[GroupedAttention, Mlp]:
     }
     if features := [feature for feature, found in lacking.items() if found]:
         raise cannot_run(model.name, " and ".join(features))
+    if model.model_type not in (*MODEL_TYPES, ""):  # a `Model` made by hand may have none
+        raise cannot_run(model.name, f"the model_type {model.model_type!r}")
     return attention, mlp
 
 
