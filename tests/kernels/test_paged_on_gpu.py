@@ -6,6 +6,7 @@ import pytest
 from tilecast import kernels
 from tilecast.errors import InputError
 from tilecast.kernels import reference
+from tilecast.model.schedules.own import paged
 
 pytestmark = pytest.mark.gpu
 
@@ -64,6 +65,14 @@ def test_awkward_batches(torch, dtype, fp8, head_dim):
     ):
         inputs = paged_inputs(torch, lengths, (*heads, head_dim), page_size, dtype, fp8)
         assert_matches(kernels.paged_attention(*inputs, window, 0.7, 3.0), inputs, window, 0.7, 3.0)
+
+
+@pytest.mark.parametrize(("first", "fp8"), [(1, False), (2, True)])
+def test_the_tiles_for_gpus_with_less_shared_memory(torch, monkeypatch, first, fp8):
+    offered = paged.paged_tiles
+    monkeypatch.setattr(paged, "paged_tiles", lambda *shape: offered(*shape)[first:])
+    inputs = paged_inputs(torch, [700, 0, 1, 33333, 64, 129], (24, 2, 128), 16, fp8=fp8)
+    assert_matches(kernels.paged_attention(*inputs), inputs)
 
 
 @pytest.mark.parametrize("dtype", LIMITS)

@@ -28,7 +28,7 @@ class DecoderConfig(NamedTuple):
 
 def decoder_config(given: Any) -> DecoderConfig:
     """From whatever `load_model` takes, or from a transformers config or its dict."""
-    config = given.to_dict() if hasattr(given, "model_type") else given
+    config = given.to_dict() if hasattr(given, "to_dict") else given
     if isinstance(config, Mapping):
         model = read_config(config, "this config", "")
     elif isinstance(given, str | Model) or hasattr(given, "__fspath__"):
