@@ -19,7 +19,9 @@ def blocks(language, *names):
 
 COMMANDS = [
     line
-    for block in blocks("sh", "README", "docs/attention", "docs/gpus", "docs/memory", "docs/model")
+    for block in blocks(
+        "sh", "README", "docs/attention", "docs/decoder", "docs/gpus", "docs/memory", "docs/model"
+    )
     for line in block.replace("\\\n", "").splitlines()
     if line.startswith("tilecast ") and not line.startswith("tilecast report")  # tests/plots runs that one
 ]

@@ -18,7 +18,7 @@ from tilecast.validate.scores.counters import counter_scores
 LEAST_ROWS = 5
 # `validate` prints the labels as they are, and scripts may match them, so only the page respells them.
 SPELLINGS = {
-    r"^(naive|tiled|mma|wgmma|split-kv|unified-max|gemv|flat(?:-double)?)\b": r"our `\1`",
+    r"^(naive|tiled|mma|wgmma|split-kv|unified-max|paged|gemv|flat(?:-double)?)\b": r"our `\1`",
     "^fa2": "FA2",
     "^cudnn": "cuDNN",
     "^cublas": "cuBLAS",
