@@ -4,8 +4,8 @@ import pytest
 
 from tilecast import attention, load_gpu
 from tilecast.validate.datasets.cases import recorded_cases
-from tilecast.validate.fit.solver import Case, Constant, fit, with_values
-from tilecast.validate.scores.accuracy import Scored, ranges, scores
+from tilecast.validate.fit.solver import Case, Constant, Scored, fit, with_values
+from tilecast.validate.scores.accuracy import ranges, scores
 
 H100 = {"h100-sxm": load_gpu("h100")}
 HBM = Constant(("h100-sxm",), "", "hbm_efficiency")
@@ -44,7 +44,7 @@ def test_a_fit_stays_within_physical_bounds():
 def test_a_held_out_prediction_owes_nothing_to_its_own_fold():
     cases = timed_on(H100["h100-sxm"], lambda kv_heads: 1.3 if kv_heads == 8 else 1)
     result = fit(cases, H100, [HBM, LATENCY])
-    for case, held_out_us in zip(cases, result.held_out_us, strict=True):
+    for case, (_, held_out_us, _) in zip(cases, result.scored, strict=True):
         if case.fold == "8":
             assert held_out_us == pytest.approx(case.measured_us / 1.3, rel=0.002)
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tilecast.cli.commands.validate import Seed, keeping_rows, new_folder, with_progress
+from tilecast.cli.commands.validate import Seed, keeping_rows, new_folder
 from tilecast.cli.options import FORMATS
 from tilecast.cli.render.respond import write_records
-from tilecast.cli.render.terminal import note, print_table, say
+from tilecast.cli.render.terminal import note, print_table, progress, say
 from tilecast.errors import InputError, require_choice
 from tilecast.hw_profiles import Gpu, load_gpu
 from tilecast.readable import counted, duration, metric, percent
@@ -17,9 +17,9 @@ from tilecast.tables.read import Row, read_rows
 
 if TYPE_CHECKING:
     from tilecast.validate.fit.draft import Draft
+    from tilecast.validate.fit.solver import Scored
     from tilecast.validate.measure.card import Card
     from tilecast.validate.measure.microbenchmarks import Probed
-    from tilecast.validate.scores.accuracy import Scored
 
 LIBRARY_SHAPES = 16  # of the least common family
 NEAR_PEAK = 0.99  # no GPU streams this share of its rated bandwidth
@@ -41,8 +41,9 @@ def calibrate(
     format: Annotated[str, typer.Option(help="table, json or csv.")] = "table",
 ) -> None:
     """Measure this GPU, or read your timings, and write a profile that --gpu takes."""
-    from tilecast.validate.fit.calibration import calibration, timing_cases, unfitted
+    from tilecast.validate.fit.calibration import calibration, timing_cases
     from tilecast.validate.fit.draft import Draft
+    from tilecast.validate.fit.solver import unfitted
     from tilecast.validate.scores.accuracy import ranges
 
     require_choice("format", format, FORMATS)
@@ -64,7 +65,7 @@ def calibrate(
     draft.set_constants(result.values)
     draft.set_accuracy(ranges(result.scored))
     draft.save(output, source)
-    _show(unfitted(cases, original), result.scored, format)
+    _show(unfitted(cases, {original.name: original}), result.scored, format)
     if draft.gpu.measured.hbm_efficiency > NEAR_PEAK:
         note(f"warning: these timings need all the bandwidth of {original.name}; is --gpu the right profile?")
     if result.values:
@@ -128,7 +129,7 @@ def _measure(card: "Card", draft: "Draft", parent: Path, seed: int) -> list[Row]
         note(f"  the card reports {name} = {figure}")
     with keeping_rows(logbook.folder):
         trials = library_trials(draft.gpu, seed, LIBRARY_SHAPES) + long_trials(draft.gpu)
-        logbook.time(with_progress(trials, "timing"))
+        logbook.time(progress(trials, "timing"))
         if card.has_kernels:  # last, since they leave the GPU hot
             probed = card.probe(draft.gpu)
             _note_probes(probed, draft.gpu)

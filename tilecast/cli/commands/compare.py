@@ -43,7 +43,7 @@ def compare(sweep: Sweep, view: View) -> None:
     records: list[Record] = []
     shown: dict[str, serving.Comparison] = {}  # by label, if they are few
     warnings: dict[str, None] = {}
-    for arguments in progress(questions, len(questions), "comparing"):
+    for arguments in progress(questions, "comparing"):
         comparison = serving.compare(gpu=gpus, **arguments)
         records += records_of(comparison, view.format == "json")
         warnings |= dict.fromkeys(comparison.warnings)

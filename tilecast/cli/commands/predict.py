@@ -37,7 +37,7 @@ def predict(
     """
     with open_table(file) as table:
         filling = Filling(table, sweep.axes, view.format == "json", view.keep_going)
-        records: Iterable[Record] = filling if view.scrolls else progress(filling, None)
+        records: Iterable[Record] = filling if view.scrolls else progress(filling)
         if view.ranks:
             records = ranked(records, view.sort or table.kind.best_first, view.top, lambda record: record)
         if view.output:

@@ -14,7 +14,7 @@ from tilecast.hw_profiles.load import HOST_FAMILIES
 from tilecast.tables.write import write_csv
 
 if TYPE_CHECKING:
-    from tilecast.validate.scores.accuracy import Scored
+    from tilecast.validate.fit.solver import Scored
 
 
 def refit(
@@ -54,19 +54,17 @@ def refit(
     if not result.scored:
         raise InputError("no timing depends on those constants; give `published`, or drop `family` or `gpu`")
 
-    print_table(
-        ("gpu", "timings", "rows", "error %", "bias %"),
-        [
-            (line.gpu, line.label, f"{line.rows:,}", f"{line.error_pct:.1f}", f"{line.bias_pct:+.1f}")
-            for line in scores(result.scored)
-        ],
-    )
+    lines = [
+        (line.gpu, line.label, f"{line.rows:,}", f"{line.error_pct:.1f}", f"{line.bias_pct:+.1f}")
+        for line in scores(result.scored)
+    ]
+    print_table(("gpu", "timings", "rows", "error %", "bias %"), lines)
     if residuals:
         _write_residuals(result.scored, residuals)
     if not dry_run:
         refitting.save(result, families)
     if page:
-        rewrite(page, result)
+        rewrite(page, result.scored)
     note(f"Errors are of rows left out of the fit. {len(result.values)} constants {'not ' * dry_run}saved.")
 
 

@@ -95,7 +95,7 @@ def _answers(kind: Kind, sweep: Sweep) -> Iterator[Answer]:
         INPUTS[name].section == "Kernel" and name != "cache" for name in sweep.axes if name in INPUTS
     )
     refusals = []
-    for point in progress(sweep, len(sweep)):
+    for point in progress(sweep):
         variants = [] if chosen or kind is STEP else list(_variants(point))
         for one in variants or [answer(kind, point)]:
             if one.record["time_us"] is None:

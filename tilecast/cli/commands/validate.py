@@ -1,10 +1,10 @@
 """The command that holds the model against a GPU: this machine's, or the recorded ones."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -16,8 +16,6 @@ from tilecast.hw_profiles import Gpu, load_gpu
 if TYPE_CHECKING:
     from tilecast.validate.datasets.saved import SavedRuns
     from tilecast.validate.measure.card import Card
-
-Item = TypeVar("Item")
 
 Seed = Annotated[int, typer.Option(help="Picks the shapes; another seed times other ones.")]
 
@@ -53,12 +51,8 @@ def validate(
     from tilecast.validate.datasets.saved import SavedRuns
     from tilecast.validate.measure.card import Card, NoGpuError
 
-    asked = {
-        "timings": not (sweep or counters or claims),
-        "sweep": sweep,
-        "counters": counters,
-        "claims": claims,
-    }
+    extras = {"sweep": sweep, "counters": counters, "claims": claims}
+    asked = {"timings": not any(extras.values()), **extras}
     parts = [part for part, wanted in asked.items() if wanted or every_part]
     require_choice("format", format, (*FORMATS, "markdown") if parts == ["claims"] else FORMATS)
     if sum(map(bool, (output, saved, recorded))) > 1:
@@ -107,7 +101,7 @@ def _measure(
     logbook = Logbook(folder, card, _named(card.profile() or profile, gpu))
     note(f"Measuring {logbook.versions}")
     with keeping_rows(folder):
-        Run(logbook, profile, seed, with_progress, note, trials).measure(parts)
+        Run(logbook, profile, seed, progress, note, trials).measure(parts)
     note(f"Saved the run in {folder}")
     return SavedRuns([folder], profile)
 
@@ -121,10 +115,6 @@ def _named(measured: Gpu, given: str | None) -> str:
 
 def new_folder(command: str) -> Path:
     return Path(f"tilecast-{command}-{time.strftime('%Y%m%d-%H%M%S')}")
-
-
-def with_progress(items: Sequence[Item], label: str) -> Iterable[Item]:
-    return progress(items, len(items), label)
 
 
 @contextmanager

@@ -47,7 +47,7 @@ def respond(kind: Kind, sweep: Sweep, view: "View") -> None:
     warnings: dict[str, None] = {}
 
     def answered() -> Iterator[Answer]:
-        for point in sweep if view.scrolls and view.format != "table" else progress(sweep, len(sweep)):
+        for point in sweep if view.scrolls and view.format != "table" else progress(sweep):
             yield (one := answer(kind, point, view.format == "json", view.keep_going))
             keep_few(warnings, one.warnings)
 

@@ -3,7 +3,7 @@
 import io
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Literal, TypeVar
@@ -110,21 +110,21 @@ def bar(share: float, cells: int = 20) -> Styled:
     return Styled(whole * (halves // 2) + half * (halves % 2), "cyan")
 
 
-def progress(items: Iterable[Item], total: int | None, label: str = "predicting") -> Iterator[Item]:
+def progress(items: Iterable[Item], label: str = "predicting") -> Iterator[Item]:
     """The items, with a bar on standard error once they have taken a second, if that is a terminal."""
     remaining, start = iter(items), time.monotonic()
     for done, item in enumerate(remaining, 1):
         yield item
         if time.monotonic() - start > QUIET_SECONDS and sys.stderr.isatty():
-            yield from _with_bar(remaining, done, total, label)
+            yield from _with_bar(remaining, len(items) - done if isinstance(items, Sized) else None, label)
 
 
-def _with_bar(items: Iterator[Item], done: int, total: int | None, label: str) -> Iterator[Item]:
+def _with_bar(items: Iterator[Item], total: int | None, label: str) -> Iterator[Item]:
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
     columns = label, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        yield from bar.track(items, total and total - done)
+        yield from bar.track(items, total)
 
 
 def _text(part: str) -> Text:

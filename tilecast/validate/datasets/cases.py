@@ -55,6 +55,10 @@ def folder_cases(folder: Path, **readers: Callable[[Row, Gpu], Iterable[Case]]) 
                     yield from reader(row, row.gpu)
 
 
+def published_case(row: Row, gpu: Gpu, label: str, fold: str, fitted: bool = True) -> Case:
+    return Case(gpu.name, row.predict, row.measured["time_us"], label, fold, "published", fitted)
+
+
 def _case(row: Row, gpu: Gpu) -> Case:
     label, fold = _label_and_fold(row.arguments, row.predict(gpu))
     weight = STEP_WEIGHT if "model" in row.arguments else 1.0

@@ -7,7 +7,7 @@ from pathlib import Path
 from tilecast.hw_profiles import Gpu
 from tilecast.model.launch import ceil_div
 from tilecast.tables.read import Row
-from tilecast.validate.datasets.cases import folder_cases
+from tilecast.validate.datasets.cases import folder_cases, published_case
 from tilecast.validate.fit.solver import Case
 
 # aiconfigurator's vLLM collector planned a decode's splits for its stand-in model's heads.
@@ -60,4 +60,4 @@ def _mla(row: Row, gpu: Gpu) -> Iterator[Case]:
 def _case(row: Row, gpu: Gpu, label: str, fitted: bool = True) -> Case:
     """A head layout leaves the fit whole."""
     fold = f"{row.arguments['q_heads']:03}/{row.arguments.get('kv_heads', 1):03}"
-    return Case(gpu.name, row.predict, row.measured["time_us"], label, fold, "published", fitted)
+    return published_case(row, gpu, label, fold, fitted)

@@ -8,7 +8,7 @@ from tilecast.hw_profiles import Gpu
 from tilecast.model.dtypes import ELEMENT_BYTES
 from tilecast.model.estimate import Estimate
 from tilecast.tables.read import Row
-from tilecast.validate.datasets.cases import folder_cases
+from tilecast.validate.datasets.cases import folder_cases, published_case
 from tilecast.validate.fit.solver import Case
 
 SHORT_US = 30  # below this, a source's way of timing weighs as much as the kernel
@@ -42,13 +42,13 @@ def _gemm(row: Row, gpu: Gpu) -> Iterator[Case]:
         if time_us < SHORT_US and AIC_WEIGHT_COPIES * n * k * ELEMENT_BYTES[dtype] < gpu.l2_capacity:
             row = row.with_arguments(cache="warm")
     label = f"GEMM {dtype}, {source}" + (f" ({quirk})" if quirk else "")
-    case = _case(row, gpu, label, fold=f"{n} x {k}", fitted=not quirk)
+    case = published_case(row, gpu, label, fold=f"{n} x {k}", fitted=not quirk)
     yield replace(case, weight=IN_MODEL_WEIGHT) if source.startswith("tracelens") else _by_length(case)
 
 
 def _experts(row: Row, gpu: Gpu) -> Iterator[Case]:
     layer = " ".join(str(row.arguments[name]) for name in ("hidden", "inter", "experts", "tp"))
-    case = _case(row, gpu, f"MoE, {row.cells['source']}", fold=layer)
+    case = published_case(row, gpu, f"MoE, {row.cells['source']}", fold=layer)
     if row.cells["source"] == "aiter-tuned":
         case = replace(case, predict=lambda gpu: _without_the_sort(row.predict(gpu)))
     yield _by_length(case)
@@ -62,11 +62,7 @@ def _without_the_sort(layer: Estimate) -> Estimate:
 
 def _collective(row: Row, gpu: Gpu) -> Iterator[Case]:
     label = f"{row.arguments['op']}, {row.cells['source']}"
-    yield _case(row, gpu, label, fold=f"{row.arguments['bytes']:020}")
-
-
-def _case(row: Row, gpu: Gpu, label: str, fold: str, fitted: bool = True) -> Case:
-    return Case(gpu.name, row.predict, row.measured["time_us"], label, fold, "published", fitted)
+    yield published_case(row, gpu, label, fold=f"{row.arguments['bytes']:020}")
 
 
 def _by_length(case: Case) -> Case:

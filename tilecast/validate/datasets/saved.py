@@ -13,9 +13,10 @@ from tilecast.files import read_text
 from tilecast.hw_profiles import Gpu, load_gpu
 from tilecast.tables.read import Row, read_rows
 from tilecast.validate.datasets.cases import RECORDED, cases_of
+from tilecast.validate.fit.solver import unfitted
 from tilecast.validate.measure.checks import Verdict
 from tilecast.validate.measure.logbook import FORMAT_VERSION
-from tilecast.validate.scores.accuracy import Score, Scored, scores
+from tilecast.validate.scores.accuracy import Score, scores
 
 
 class Report(BaseModel):
@@ -60,8 +61,7 @@ class SavedRuns:
 def timing_scores(rows: Sequence[Row]) -> list[Score]:
     """Today's predictions against the rows' measured times."""
     gpus = {row.gpu.name: row.gpu for row in rows if row.gpu}
-    results = [(case, case.predict(gpus[case.gpu])) for case in cases_of(rows)]
-    return scores(Scored(case, result.time_us, result) for case, result in results)
+    return scores(unfitted(cases_of(rows), gpus))
 
 
 def _read_report(path: Path) -> Report:

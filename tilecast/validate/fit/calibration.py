@@ -2,8 +2,8 @@
 
 import math
 import random
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from statistics import mean
 
 from tilecast.errors import InputError
@@ -13,8 +13,7 @@ from tilecast.hw_profiles.engine import ENGINES
 from tilecast.model.estimate import Estimate
 from tilecast.tables.read import Row
 from tilecast.validate.datasets.cases import REQUEST_TIMES, cases_of, request_time
-from tilecast.validate.fit.solver import FOLDS, Case, Constant, fit
-from tilecast.validate.scores.accuracy import Scored
+from tilecast.validate.fit.solver import FOLDS, Case, Constant, Fit, Scored, fit, unfitted
 
 WORTHWHILE = 0.9  # more constants must bring the held-out error under this share of what it was
 MOST_KERNELS, MOST_STEPS = 400, 40  # so many timings settle the constants; the rest are only scored
@@ -23,16 +22,15 @@ STEP_RATES = ("hbm_efficiency", "sustained_efficiency")
 RATES = (*STEP_RATES, "l2_efficiency", "llc_efficiency", "tensor_efficiency")
 
 
-@dataclass(frozen=True)
-class Calibration:
-    values: dict[Constant, float]  # empty if no fit beat the profile as it was
-    scored: list[Scored]  # each case, predicted by a fit that left it out
-
-
 def timing_cases(rows: Sequence[Row], gpu: Gpu) -> list[Case]:
     """Every measured time in the rows, of a kernel, a step or a request, as a timing of `gpu`."""
     rows = [replace(row, gpu=gpu) for row in rows]
-    cases = cases_of(rows) + [case for row in rows for case in _request_cases(row, gpu)]
+    cases = cases_of(rows) + [
+        Case(gpu.name, *request_time(row, key), key, f"{row.line:09}")
+        for row in rows
+        for key in REQUEST_TIMES
+        if key in row.measured
+    ]
     if len(cases) < FOLDS:
         times = ", ".join(("time_us", *REQUEST_TIMES))
         raise InputError(f"a fit needs at least {FOLDS} timings, not {len(cases)}; give them as {times}")
@@ -41,51 +39,39 @@ def timing_cases(rows: Sequence[Row], gpu: Gpu) -> list[Case]:
     return cases
 
 
-def _request_cases(row: Row, gpu: Gpu) -> Iterator[Case]:
-    for key in REQUEST_TIMES:
-        if key in row.measured:
-            yield Case(gpu.name, *request_time(row, key), key, f"{row.line:09}")
-
-
-def unfitted(cases: Sequence[Case], gpu: Gpu) -> list[Scored]:
-    results = [case.predict(gpu) for case in cases]
-    return [Scored(case, result.time_us, result) for case, result in zip(cases, results, strict=True)]
-
-
 def error_pct(scored: Sequence[Scored]) -> float:
     return mean(abs(row.error_pct) for row in scored)
 
 
-def calibration(cases: Sequence[Case], gpu: Gpu) -> Calibration:
-    name, best = cases[0].gpu, Calibration({}, unfitted(cases, gpu))
+def calibration(cases: Sequence[Case], gpu: Gpu) -> Fit:
+    """It has no values if no fit beat the profile as it was."""
+    start = {gpu.name: gpu}
+    best = Fit({}, start, unfitted(cases, start))
     of_kernels = mean(isinstance(row.result, Estimate) for row in best.scored) > 0.5
     shuffled, most = random.Random(0).sample(cases, len(cases)), MOST_KERNELS if of_kernels else MOST_STEPS
     sample, rest = shuffled[:most], shuffled[most:]
-    for constants in _parameter_sets(name, gpu, of_kernels):
-        result = fit(sample, {name: gpu}, constants)
-        fitted = result.gpus[name]
-        pairs = zip(sample, result.held_out_us, strict=True)
-        scored = [Scored(case, time_us, case.predict(fitted)) for case, time_us in pairs]
-        scored += unfitted(rest, fitted)
+    for constants in _parameter_sets(gpu, of_kernels):
+        result = fit(sample, start, constants)
+        scored = result.scored + unfitted(rest, result.gpus)
         if error_pct(scored) < WORTHWHILE * error_pct(best.scored):
             moved = {
                 constant: value
                 for constant, value in result.values.items()
-                if not math.isclose(value, constant.value({name: gpu}), rel_tol=UNMOVED)
+                if not math.isclose(value, constant.value(start), rel_tol=UNMOVED)
             }
-            best = Calibration(moved, scored)
+            best = Fit(moved, result.gpus, scored)
     return best
 
 
-def _parameter_sets(name: str, gpu: Gpu, of_kernels: bool) -> tuple[list[Constant], list[Constant]]:
+def _parameter_sets(gpu: Gpu, of_kernels: bool) -> tuple[list[Constant], list[Constant]]:
     """The constants to try: first few, then more."""
-    own = [Constant((name,), "", key) for key in RATES]
+    own = [Constant((gpu.name,), "", key) for key in RATES]
     kernels = [
-        Constant((name,), family, key)
+        Constant((gpu.name,), family, key)
         for family, constants in gpu.kernels.items()
         for key in constants.model_dump(exclude_unset=True)
     ]
-    hosts = [Constant((name,), engine, cost) for engine in ENGINES for cost in HostCosts.model_fields]
+    hosts = [Constant((gpu.name,), engine, cost) for engine in ENGINES for cost in HostCosts.model_fields]
     if of_kernels:
         return own, own + kernels + hosts
     # Whole steps can tell fixed costs, memory and arithmetic apart, but not one kernel's pipes.

@@ -3,7 +3,6 @@
 import tomllib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,8 @@ from tilecast.hw_profiles.constants import HostCosts
 from tilecast.hw_profiles.engine import ENGINE_FOLDER, ENGINES, builtin_engine
 from tilecast.hw_profiles.families import FAMILY_FOLDER, fitted_on, leader_of
 from tilecast.hw_profiles.load import GPU_FOLDER
-from tilecast.validate.fit.solver import Case, Constant, fit, with_values
-from tilecast.validate.scores.accuracy import Scored, ranges
+from tilecast.validate.fit.solver import Case, Constant, Fit, Scored, fit, unfitted, with_values
+from tilecast.validate.scores.accuracy import ranges
 
 GPU_CONSTANTS = "gpu"  # stands for the GPUs' own constants in a list of families
 # Microbenchmarks give these. Whole kernels could not tell them from their own families' constants.
@@ -26,15 +25,9 @@ NEVER_FITTED = ("hbm_latency_us", "l2_latency_us", "launch_us")
 NOT_FROM_PUBLISHED = ("hbm_efficiency", "l2_efficiency")
 
 
-@dataclass(frozen=True)
-class Refit:
-    values: dict[Constant, float]
-    scored: list[Scored]
-
-
 def refit(
     cases: Sequence[Case], families: Collection[str] = (), progress: Callable[[str], None] = lambda _: None
-) -> Refit:
+) -> Fit:
     """Fit each architecture to our own runs first, then whatever they leave open to published ones.
 
     With `families`, all other constants stay as they are, and only cases that those families move are scored.
@@ -48,12 +41,9 @@ def refit(
             for constant in _constants(architecture, gpus)
             if not families or (constant.family or GPU_CONSTANTS) in families
         ]
+        its_cases = [case for case in cases if gpus[case.gpu].architecture == architecture]
         for own_runs in (True, False):
-            stage = [
-                case
-                for case in cases
-                if gpus[case.gpu].architecture == architecture and (case.evidence == "measured") == own_runs
-            ]
+            stage = [case for case in its_cases if (case.evidence == "measured") == own_runs]
             if families:
                 stage = _moved_by(families, stage, gpus)
             if not stage:
@@ -66,15 +56,11 @@ def refit(
                 and (own_runs or constant.family or constant.name not in NOT_FROM_PUBLISHED)
             ]
             result = fit(stage, gpus, open_constants)
-            gpus, values = result.gpus, values | result.values
-            scored += [
-                Scored(case, held_out_us, case.predict(gpus[case.gpu]))
-                for case, held_out_us in zip(stage, result.held_out_us, strict=True)
-            ]
-    return Refit(values, scored)
+            gpus, values, scored = result.gpus, values | result.values, scored + result.scored
+    return Fit(values, gpus, scored)
 
 
-def save(result: Refit, families: Collection[str] = ()) -> None:
+def save(result: Fit, families: Collection[str] = ()) -> None:
     """Write the constants, and the families' accuracy, into the package's own profiles."""
     for (gpus, family, name), value in result.values.items():
         architecture, rounded = load_gpu(gpus[0]).architecture, float(f"{value:.4g}")
@@ -127,17 +113,13 @@ def _constants(architecture: str, gpus: Mapping[str, Gpu]) -> Iterator[Constant]
 def _moved_by(families: Collection[str], cases: Sequence[Case], gpus: Mapping[str, Gpu]) -> list[Case]:
     if GPU_CONSTANTS in families:
         return list(cases)
-    costs = [
-        (one, name)
-        for one in families
-        for name in (HostCosts.model_fields if one in ENGINES else ["setup_us"])
-    ]
-    slower = with_values(gpus, {Constant(tuple(gpus), *cost): 50 for cost in costs})
-    return [
-        case
-        for case in cases
-        if case.predict(slower[case.gpu]).time_us != case.predict(gpus[case.gpu]).time_us
-    ]
+    raised = {
+        Constant(tuple(gpus), family, cost): 50
+        for family in families
+        for cost in (HostCosts.model_fields if family in ENGINES else ["setup_us"])
+    }
+    pairs = zip(unfitted(cases, gpus), unfitted(cases, with_values(gpus, raised)), strict=True)
+    return [now.case for now, slower in pairs if now.held_out_us != slower.held_out_us]
 
 
 @contextmanager

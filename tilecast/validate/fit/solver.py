@@ -1,6 +1,6 @@
 """Fit constants to timings, within their physical bounds, and predict each timing from the others."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
+from tilecast.grouping import grouped
 from tilecast.hw_profiles import Evidence, Gpu, KernelConstants, Measured
 from tilecast.hw_profiles.constants import HostCosts, Table
 from tilecast.hw_profiles.engine import ENGINES, builtin_engine
@@ -42,6 +43,16 @@ class Case:
     weight: float = 1.0
 
 
+class Scored(NamedTuple):
+    case: Case
+    held_out_us: float  # the prediction of a fit that left its fold out
+    result: Timed
+
+    @property
+    def error_pct(self) -> float:
+        return 100 * (self.held_out_us / self.case.measured_us - 1)
+
+
 class Constant(NamedTuple):
     """One number to fit, shared by `gpus`: a kernel family's, an engine's, or else the GPU's own."""
 
@@ -52,9 +63,9 @@ class Constant(NamedTuple):
     @property
     def table(self) -> tuple[str, ...]:
         """Where a GPU's file keeps it."""
-        return (
-            ("host" if self.family in ENGINES else "kernels", self.family) if self.family else ("measured",)
-        )
+        if not self.family:
+            return ("measured",)
+        return "host" if self.family in ENGINES else "kernels", self.family
 
     def value(self, gpus: Mapping[str, Gpu]) -> float:
         gpu = gpus[self.gpus[0]]
@@ -72,7 +83,7 @@ class Constant(NamedTuple):
 class Fit:
     values: dict[Constant, float]  # only those that some case depends on
     gpus: dict[str, Gpu]  # with those values
-    held_out_us: list[float]  # for each case, the prediction of a fit that left its fold out
+    scored: list[Scored]
 
 
 def fit(cases: Sequence[Case], gpus: Mapping[str, Gpu], constants: Sequence[Constant]) -> Fit:
@@ -94,9 +105,19 @@ def fit(cases: Sequence[Case], gpus: Mapping[str, Gpu], constants: Sequence[Cons
         values, _ = problem.solve(everything[fitted & (folds != fold)], best, jacobian)
         held_out[left_out] = problem.log_errors(values, left_out)
 
-    values_by_constant = dict(zip(problem.constants, map(float, best), strict=True))
-    held_out_us = [case.measured_us * float(np.exp(e)) for case, e in zip(cases, held_out, strict=True)]
-    return Fit(values_by_constant, with_values(gpus, values_by_constant), held_out_us)
+    by_constant = dict(zip(problem.constants, map(float, best), strict=True))
+    gpus = with_values(gpus, by_constant)
+    scored = [
+        Scored(case, case.measured_us * float(np.exp(error)), case.predict(gpus[case.gpu]))
+        for case, error in zip(cases, held_out, strict=True)
+    ]
+    return Fit(by_constant, gpus, scored)
+
+
+def unfitted(cases: Iterable[Case], gpus: Mapping[str, Gpu]) -> list[Scored]:
+    """Each case as the GPUs predict it now."""
+    results = ((case, case.predict(gpus[case.gpu])) for case in cases)
+    return [Scored(case, result.time_us, result) for case, result in results]
 
 
 def folds_of(cases: Sequence[Case]) -> list[int]:
@@ -162,11 +183,9 @@ class _Problem:
         jacobian = np.zeros((len(self.cases), len(values)))
         errors = self.log_errors(values, np.arange(len(self.cases)))
         for column, constant in enumerate(self.constants):
-            rows, nudged = self.users[constant], values.copy()
-            nudged[column] += NUDGE * self.scale[column]
-            jacobian[rows, column] = (self.log_errors(nudged, rows) - errors[rows]) / (
-                NUDGE * self.scale[column]
-            )
+            rows, nudged, nudge = self.users[constant], values.copy(), NUDGE * self.scale[column]
+            nudged[column] += nudge
+            jacobian[rows, column] = (self.log_errors(nudged, rows) - errors[rows]) / nudge
         return jacobian
 
     def _log_errors(self, values: Mapping[Constant, float], rows: Rows) -> Floats:
@@ -178,11 +197,8 @@ class _Problem:
         """The cases that each constant may move, found by moving all of its table at once."""
         errors = self._log_errors({}, np.arange(len(self.cases)))
         users: dict[Constant, Rows] = {}
-        for gpus, family in dict.fromkeys((constant.gpus, constant.family) for constant in constants):
-            table = [constant for constant in constants if (constant.gpus, constant.family) == (gpus, family)]
+        for (gpus, _), table in grouped(constants, lambda one: (one.gpus, one.family)).items():
             rows = np.flatnonzero([case.gpu in gpus and case.fitted for case in self.cases])
-            moved = (
-                self._log_errors({c: 0.9 * c.value(self.gpus) + 0.01 for c in table}, rows) != errors[rows]
-            )
-            users |= dict.fromkeys(table, rows[moved])
+            moved = {constant: 0.9 * constant.value(self.gpus) + 0.01 for constant in table}
+            users |= dict.fromkeys(table, rows[self._log_errors(moved, rows) != errors[rows]])
         return users

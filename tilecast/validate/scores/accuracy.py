@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import least_squares
@@ -12,20 +11,10 @@ from tilecast.hw_profiles import Accuracy
 from tilecast.model.dtypes import peak_flops
 from tilecast.model.estimate import Estimate
 from tilecast.model.llm.step import Step
-from tilecast.validate.fit.solver import NOISE, Case, Timed, folds_of
+from tilecast.validate.fit.solver import NOISE, Scored, folds_of
 
 LEAST_FOR_A_RANGE = 10  # timings; fewer are no evidence
 CARD_TO_CARD = 0.015  # how far a second card moves a time, so no range is narrower
-
-
-class Scored(NamedTuple):
-    case: Case
-    held_out_us: float
-    result: Timed
-
-    @property
-    def error_pct(self) -> float:
-        return 100 * (self.held_out_us / self.case.measured_us - 1)
 
 
 @dataclass(frozen=True)

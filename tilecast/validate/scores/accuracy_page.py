@@ -10,18 +10,18 @@ from tilecast.files import read_text, write_text
 from tilecast.tables.read import read_rows
 from tilecast.tables.write import markdown_table
 from tilecast.validate.datasets.cases import RECORDED
-from tilecast.validate.fit.refit import Refit
-from tilecast.validate.scores.accuracy import Scored, coverage, scores
+from tilecast.validate.fit.solver import Scored
+from tilecast.validate.scores.accuracy import coverage, scores
 from tilecast.validate.scores.counters import counter_scores
 
 LEAST_ROWS = 5
 
 
-def rewrite(page: Path, result: Refit) -> None:
+def rewrite(page: Path, scored: Sequence[Scored]) -> None:
     """Sections for which this refit had no timings stay as they are."""
     text = read_text(page)
-    own = [row for row in result.scored if row.case.evidence == "measured"]
-    published = [row for row in result.scored if row.case.evidence == "published"]
+    own = [row for row in scored if row.case.evidence == "measured"]
+    published = [row for row in scored if row.case.evidence == "published"]
     steering = {row.case.label for row in published if row.case.fitted and row.case.weight >= 1}
     sections = {
         "measured": _errors(own),
@@ -62,16 +62,8 @@ def _ranges(own: Sequence[Scored]) -> str:
 
 def _counters() -> str:
     readings = [row for path in sorted(RECORDED.glob("*/counters*.csv")) for row in read_rows(path)]
-    header = (
-        "GPU",
-        "kernel",
-        "rows",
-        "HBM reads %",
-        "L2 bytes %",
-        "SRAM bytes %",
-        "blocks right %",
-        "occupancy right %",
-    )
+    errors, exact = ("HBM reads %", "L2 bytes %", "SRAM bytes %"), ("blocks right %", "occupancy right %")
+    header = "GPU", "kernel", "rows", *errors, *exact
     return _table(header, [vars(score).values() for score in counter_scores(readings)])
 
 

@@ -1,11 +1,11 @@
 """Predicted traffic, block counts and occupancy against hardware counters."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from statistics import mean
 
+from tilecast.grouping import grouped
 from tilecast.hw_profiles import Gpu
 from tilecast.model.estimate import Estimate
 from tilecast.tables.read import Row
@@ -43,11 +43,8 @@ def counter_trials(gpu: Gpu, seed: int, own: bool) -> list[Trial]:
 
 
 def counter_scores(rows: Iterable[Row]) -> list[CounterScore]:
-    groups = defaultdict(list)
-    for row in rows:
-        if row.gpu:
-            estimate = row.predict(row.gpu)
-            groups[row.gpu.name, estimate.impl].append((estimate, row))
+    predicted = ((row.predict(row.gpu), row) for row in rows if row.gpu)
+    groups = grouped(predicted, lambda pair: (pair[0].gpu.name, pair[0].impl))
     return [_score(gpu, impl, pairs) for (gpu, impl), pairs in sorted(groups.items())]
 
 
@@ -62,8 +59,7 @@ def _score(gpu: str, impl: str, pairs: list[tuple[Estimate, Row]]) -> CounterSco
         100.0 * (abs(main.occupancy.occupancy - seen["occupancy"]) < OCCUPANCY_ROUNDING)
         for main, seen in launches
     ]
+    hbm, l2 = mean(errors("hbm_read_bytes")), mean(errors("l2_bytes"))
     sram = [] if impl in READ_THROUGH_L1 else errors("sram_bytes")
     rest = (mean(values) if values else None for values in (sram, blocks, occupancies))
-    return CounterScore(
-        gpu, impl, len(pairs), mean(errors("hbm_read_bytes")), mean(errors("l2_bytes")), *rest
-    )
+    return CounterScore(gpu, impl, len(pairs), hbm, l2, *rest)
