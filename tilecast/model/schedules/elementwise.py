@@ -35,9 +35,7 @@ def _launch(work: Elementwise, family: str, source: Operand, auxiliary: bool) ->
         count, steps = work.rows, ceil_div(row_loads, threads) + 1
     else:
         threads, count, steps = THREADS, ceil_div(loads, THREADS), 1
-    blocks, operands = (
-        (Blocks(1, steps, steps, count),),
-        (source, Operand("result", "output", work.write_bytes)),
-    )
+    blocks = (Blocks(1, steps, steps, count),)
+    operands = source, Operand("result", "output", work.write_bytes)
     step = Work(0.0, work.flops / (count * steps), work.exps / (count * steps))
     return Launch(work.name, family, threads, 32, 0, blocks, operands, step, stages=1, auxiliary=auxiliary)

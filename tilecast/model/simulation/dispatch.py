@@ -45,11 +45,9 @@ def dispatch(launch: Launch, gpu: Gpu, block: BlockTime, residents: int) -> Time
     jitter = np.random.default_rng(0).normal(1, JITTER, steps.size)
     kinds, kind_of = np.unique(np.stack([steps, masked_steps], axis=1), axis=0, return_inverse=True)
     kind_of = kind_of.ravel()
-    durations_us = np.array(
-        [
-            [max(1e-3, block.duration_us(own, masked, count)) for count in range(1, residents + 1)]
-            for own, masked in kinds
-        ]
+    counts = range(1, residents + 1)
+    durations_us = np.maximum(
+        1e-3, [[block.duration_us(own, masked, n) for n in counts] for own, masked in kinds]
     )
 
     # AMD deals blocks to its chiplets in advance, and each chiplet works through its own.

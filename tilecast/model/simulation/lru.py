@@ -36,21 +36,17 @@ def replay(launch: Launch, gpu: Gpu, timeline: Timeline) -> tuple[float, float]:
     counts = [visits.tile_bytes.size for visits in each]
     first_tiles = np.cumsum([0, *counts[:-1]])
     order = np.argsort(np.concatenate([visits.time_us for visits in each]), kind="stable")
-    tile = np.concatenate([visits.tile + first for visits, first in zip(each, first_tiles, strict=True)])[
-        order
-    ]
+    tiles = [visits.tile + first for visits, first in zip(each, first_tiles, strict=True)]
+    tile = np.concatenate(tiles)[order]
     part = timeline.sm[np.concatenate([visits.block for visits in each])[order]] % parts
     size = np.concatenate([visits.tile_bytes for visits in each])
     read_bytes = size * np.repeat([operand.role in ("input", "fresh") for operand in launch.operands], counts)
 
-    if not gpu.has("private_l2"):  # a miss in one half goes to the tile's home half before HBM
-        missed_bytes = float(
-            read_bytes[tile[_misses(tile, part, tile % parts, size, parts, part_bytes)]].sum()
-        )
-        return missed_bytes, missed_bytes
-    tile = tile[_misses(tile, part, part, size, parts, part_bytes)]
+    # Unless partitions are private, a miss in one goes to the tile's home partition before HBM.
+    home = part if gpu.has("private_l2") else tile % parts
+    tile = tile[_misses(tile, part, home, size, parts, part_bytes)]
     l2_miss_bytes = float(read_bytes[tile].sum())
-    if gpu.llc_capacity:
+    if gpu.llc_capacity and gpu.has("private_l2"):
         only = np.zeros_like(tile)
         tile = tile[_misses(tile, only, only, size, 1, float(gpu.llc_capacity))]
     return l2_miss_bytes, float(read_bytes[tile].sum())

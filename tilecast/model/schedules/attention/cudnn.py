@@ -29,9 +29,8 @@ def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
         yield backward(work, "cudnn-backward", fa3_tiles.hopper_backward(dim, work.masked))
     else:
         smem_bytes = 134_144 if dim == 64 else 232_448
-        yield from _plans(
-            work, gpu, choice, Tiles(128, 128 if dim <= 128 else 64, 384, 168, smem_bytes, 64, 2, False, dim)
-        )
+        tiles = Tiles(128, 128 if dim <= 128 else 64, 384, 168, smem_bytes, 64, 2, False, dim)
+        yield from _plans(work, gpu, choice, tiles)
 
 
 def _plans(work: Attention, gpu: Gpu, choice: KernelChoice, tiles: Tiles) -> Iterator[Plan]:
@@ -39,7 +38,7 @@ def _plans(work: Attention, gpu: Gpu, choice: KernelChoice, tiles: Tiles) -> Ite
     grid = Grid.of(work, gpu, tiles.block_m, tiles.block_n, packed=decode)
     for splits in split_counts(work, choice, grid, own=_decode_splits if decode else unsplit):
         main = _decode(work, tiles, splits) if decode else _prefill(work, tiles, splits)
-        yield (main,) if splits == 1 else (main, tiled.combine(work, splits, "cudnn-combine", 1))
+        yield (main,) if splits == 1 else (main, tiled.combine(work, splits, "cudnn-combine"))
 
 
 def _prefill(work: Attention, tiles: Tiles, splits: int) -> Launch:

@@ -5,13 +5,7 @@ from collections.abc import Iterator
 from tilecast.hw_profiles import Gpu
 from tilecast.model.launch import Launch, Plan, Work, round_up
 from tilecast.model.schedules.attention import fa2, fa3_tiles, split_kv
-from tilecast.model.schedules.attention.fa3_scheduler import (
-    build_of,
-    in_swizzled_order,
-    is_varlen,
-    splittings,
-    with_helpers,
-)
+from tilecast.model.schedules.attention import fa3_scheduler as scheduler
 from tilecast.model.schedules.attention.limits import require_compiled
 from tilecast.model.schedules.attention.tiled import Tiles
 from tilecast.model.schedules.attention.tiled_backward import backward
@@ -37,16 +31,16 @@ def forward_plans(
     work: Attention, gpu: Gpu, choice: KernelChoice, family: str, tiles: Tiles, gathered: bool = False
 ) -> Iterator[Plan]:
     """Hopper's forward pass with these tiles."""
-    varlen = is_varlen(work, choice)
+    varlen = scheduler.is_varlen(work, choice)
     always_packed = varlen or choice.page_size is not None
-    for splitting in splittings(work, gpu, choice, tiles):
+    for splitting in scheduler.splittings(work, gpu, choice, tiles):
         packed = always_packed or splitting.most > 1 or _packing_pays(work, tiles.block_m)
         main = split_kv.uneven_forward(work, family, tiles, splitting.by_splits, packed)
         if gathered or work.dtype == "fp8":
             main = _with_extra_work(main, work, choice, tiles, gathered)
         if varlen or splitting.most == 1:
-            main = in_swizzled_order(main, work, tiles.block_m, packed, varlen)
-        yield with_helpers(main, work, choice, splitting)
+            main = scheduler.in_swizzled_order(main, work, tiles.block_m, packed, varlen)
+        yield scheduler.with_helpers(main, work, choice, splitting)
 
 
 def _hopper_plans(work: Attention, gpu: Gpu, choice: KernelChoice, dim: int) -> Iterator[Plan]:
@@ -58,21 +52,21 @@ def _hopper_plans(work: Attention, gpu: Gpu, choice: KernelChoice, dim: int) -> 
     gathered = page_size > 0 and (page_size % with_tma.block_n > 0 or rows <= with_tma.block_m)
     one_warpgroup = choice.engine is not None and dim in (64, 128) and rows <= fa3_tiles.WARPGROUP_ROWS
     tiles = fa3_tiles.hopper(*variant, gathered, one_warpgroup)
-    family = build_of(choice).family + ("-decode" if one_warpgroup else "")
+    family = scheduler.build_of(choice).family + ("-decode" if one_warpgroup else "")
     return forward_plans(work, gpu, choice, family, tiles, gathered)
 
 
 def _ampere_plans(work: Attention, gpu: Gpu, choice: KernelChoice, dim: int) -> Iterator[Plan]:
     """Only the variant that splits each sequence apart differs much from FlashAttention-2."""
-    varlen, window = is_varlen(work, choice), work.window > 0
+    varlen, window = scheduler.is_varlen(work, choice), work.window > 0
     split_tiles = fa3_tiles.ampere(dim, gpu, window, dynamic_splits=varlen)
-    for splitting in splittings(work, gpu, choice, split_tiles):
+    for splitting in scheduler.splittings(work, gpu, choice, split_tiles):
         dynamic = varlen and splitting.most > 1
         family, tiles = "fa3-mma-split" if dynamic else "fa2", fa3_tiles.ampere(dim, gpu, window, dynamic)
         main = split_kv.uneven_forward(work, family, tiles, splitting.by_splits, packed=True)
         if dynamic or (work.causal and not varlen):
-            main = in_swizzled_order(main, work, tiles.block_m, True, varlen)
-        yield with_helpers(main, work, choice, splitting)
+            main = scheduler.in_swizzled_order(main, work, tiles.block_m, True, varlen)
+        yield scheduler.with_helpers(main, work, choice, splitting)
 
 
 def _packing_pays(work: Attention, block_m: int) -> bool:
@@ -91,6 +85,6 @@ def _with_extra_work(
     if work.dtype == "fp8":
         transposed_bytes = 2 * tiles.block_n * work.v_head_dim  # V, read and written
         vector_flops, sram_bytes = vector_flops + transposed_bytes, sram_bytes + transposed_bytes
-        if build_of(choice).two_level_fp8:
+        if scheduler.build_of(choice).two_level_fp8:
             vector_flops += TWO_LEVEL_FLOPS * tiles.block_m * work.v_head_dim
     return launch._replace(step=Work(tensor_flops, vector_flops, exps, sram_bytes))

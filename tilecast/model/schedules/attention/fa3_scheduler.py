@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tilecast.hw_profiles import Gpu
 from tilecast.hw_profiles.engine import Fa3Build
 from tilecast.model.launch import Blocks, Launch, Operand, Plan, Sharing, ceil_div
-from tilecast.model.schedules.attention import split_kv
+from tilecast.model.schedules.attention import split_kv, tiled
 from tilecast.model.schedules.attention.split_kv import BySplits
 from tilecast.model.schedules.attention.splits import (
     Grid,
@@ -96,7 +96,7 @@ def with_helpers(main: Launch, work: Attention, choice: KernelChoice, splitting:
     if varlen and not build_of(choice).plans_once:
         plan.insert(0, _scheduler(work.batch, walks=main.persistent))
     if main.splits > 1:
-        plan.append(combine(work, splitting.by_splits, varlen))
+        plan.append(combine(work, split_kv.mean_splits(work, splitting.by_splits), varlen))
     elif splitting.most > 1:
         plan.append(_idle_combine(work, walks=_is_captured(work, choice)))
     elif build_of(choice).plans_once:  # either of the other two would have reset the tile counter
@@ -104,13 +104,10 @@ def with_helpers(main: Launch, work: Attention, choice: KernelChoice, splitting:
     return tuple(plan)
 
 
-def combine(work: Attention, by_splits: BySplits, varlen: bool) -> Launch:
+def combine(work: Attention, splits: int, varlen: bool) -> Launch:
     """With `varlen` a block must first look up its sequence and how that was split."""
-    family, rows_per_block = (
-        "fa3-combine" if varlen else "combine",
-        COMBINE_VALUES // max(64, work.v_head_dim),
-    )
-    return split_kv.uneven_combine(work, by_splits, family, rows_per_block, threads=256)
+    family = "fa3-combine" if varlen else "combine"
+    return tiled.combine(work, splits, family, COMBINE_VALUES // max(64, work.v_head_dim), threads=256)
 
 
 def _is_captured(work: Attention, choice: KernelChoice) -> bool:

@@ -41,8 +41,7 @@ def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
         )
         if blackwell:
             main = _with_cheaper_softmax(main, work, tiles)
-        by_splits = {splits: list(work.sequences)}
-        yield (main,) if splits == 1 else (main, fa3_scheduler.combine(work, by_splits, varlen=False))
+        yield (main,) if splits == 1 else (main, fa3_scheduler.combine(work, splits, varlen=False))
 
 
 def _blackwell_tiles(block_m: int) -> Tiles:

@@ -30,7 +30,7 @@ def plans(
             yield (tiled.forward(work, family, tiles, 1, packed),)
         else:
             main = tiled.forward(work, family, tiles, splits, packed, "split-KV forward")
-            yield main, tiled.combine(work, splits, "combine", rows_per_block=1)
+            yield main, tiled.combine(work, splits)
 
 
 def chunked_plans(
@@ -42,7 +42,7 @@ def chunked_plans(
         return
     groups = by_splits(work, lambda run: ceil_div(work.keys_seen(run), chunk_keys))
     main = uneven_forward(work, family, tiles, groups, packed=True)
-    yield (main,) if main.splits == 1 else (main, uneven_combine(work, groups, "combine", rows_per_block=1))
+    yield (main,) if main.splits == 1 else (main, tiled.combine(work, mean_splits(work, groups)))
 
 
 def readers(work: Attention, block_m: int, packed: bool) -> tuple[float, int]:
@@ -68,7 +68,7 @@ def by_splits(work: Attention, splits_of: Callable[[Sequences], int]) -> BySplit
 def uneven_forward(work: Attention, family: str, tiles: Tiles, groups: BySplits, packed: bool) -> Launch:
     """The main launch when each sequence has its own splits. Its traffic is that of the mean count."""
     kernel = "flash forward" if max(groups) == 1 else "split-KV forward"
-    main = tiled.forward(work, family, tiles, _mean_splits(work, groups), packed, kernel)
+    main = tiled.forward(work, family, tiles, mean_splits(work, groups), packed, kernel)
     if len(groups) == 1:
         return main
     parts = (
@@ -78,12 +78,6 @@ def uneven_forward(work: Attention, family: str, tiles: Tiles, groups: BySplits,
     return main._replace(blocks=tuple(run for part in parts for run in part.blocks), splits=max(groups))
 
 
-def uneven_combine(
-    work: Attention, groups: BySplits, family: str, rows_per_block: int, threads: int = 128
-) -> Launch:
-    return tiled.combine(work, _mean_splits(work, groups), family, rows_per_block, threads)
-
-
-def _mean_splits(work: Attention, groups: BySplits) -> int:
+def mean_splits(work: Attention, groups: BySplits) -> int:
     rows = sum(splits * run.batch * run.q_len for splits, runs in groups.items() for run in runs)
     return ceil_div(rows, work.tokens)

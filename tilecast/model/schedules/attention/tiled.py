@@ -62,25 +62,16 @@ def forward(
         Operand("K and V", "input", kv_bytes, max(1.0, keys_read * work.key_bytes / kv_bytes), sharing),
         Operand("O", "output", work.out_bytes) if splits == 1 else partials(work, splits, "scratch"),
     )
-    step, prologue_epilogue = _block_work(
-        tiles, work.head_dim, work.v_head_dim, work.dtype, work.kv_dtype, splits > 1
-    )
+    block_work = _block_work(tiles, work.head_dim, work.v_head_dim, work.dtype, work.kv_dtype, splits > 1)
     resources = tiles.threads, tiles.regs, tiles.smem_bytes
     return Launch(
-        kernel,
-        family,
-        *resources,
-        tuple(blocks),
-        operands,
-        step,
-        prologue_epilogue,
-        work.dtype,
-        splits,
-        tiles.stages,
+        kernel, family, *resources, tuple(blocks), operands, *block_work, work.dtype, splits, tiles.stages
     )
 
 
-def combine(work: Attention, splits: int, family: str, rows_per_block: int, threads: int = 128) -> Launch:
+def combine(
+    work: Attention, splits: int, family: str = "combine", rows_per_block: int = 1, threads: int = 128
+) -> Launch:
     """The launch that merges the splits' partial results, one split a step."""
     blocks = Blocks.alike(ceil_div(work.tokens * work.q_heads, rows_per_block), splits)
     operands = (partials(work, splits, "fresh"), Operand("O", "output", work.out_bytes))
@@ -99,6 +90,7 @@ def partials(work: Attention, splits: int, role: Literal["scratch", "fresh"]) ->
 def _block_work(
     tiles: Tiles, head_dim: int, v_head_dim: int, dtype: str, kv_dtype: str, split: bool
 ) -> tuple[Work, Work]:
+    """A step, and the prologue and epilogue."""
     rows, keys = tiles.block_m, tiles.block_n
     head_dim, v_head_dim = (round_up(dim, tiles.dim_granule) for dim in (head_dim, v_head_dim))
     element_bytes = ELEMENT_BYTES[dtype]

@@ -17,14 +17,11 @@ def backward(work: Attention, family: str, tiles: Tiles) -> Plan:
     """
     dq_sum_bytes = work.q_bytes / ELEMENT_BYTES[work.dtype] * 4
     dkv_bytes = work.kv_bytes * work.group  # each query head writes its own dK and dV
+    outputs, dq = Operand("O and dO", "input", 2 * work.out_bytes), Operand("dQ", "output", work.q_bytes)
     launches = [
-        _pass(
-            "row sums of dO x O",
-            Operand("O and dO", "input", 2 * work.out_bytes),
-            Operand("dQ sums", "scratch", dq_sum_bytes),
-        ),
+        _pass("row sums of dO x O", outputs, Operand("dQ sums", "scratch", dq_sum_bytes)),
         _main(work, family, tiles, dq_sum_bytes, dkv_bytes),
-        _pass("dQ cast", Operand("dQ sums", "fresh", dq_sum_bytes), Operand("dQ", "output", work.q_bytes)),
+        _pass("dQ cast", Operand("dQ sums", "fresh", dq_sum_bytes), dq),
     ]
     if work.group > 1:
         for name in ("dK", "dV"):
@@ -65,18 +62,8 @@ def _main(work: Attention, family: str, tiles: Tiles, dq_sum_bytes: float, dkv_b
         * (2 * multiply_adds / tiles.rows_per_read + 2 * rows * keys),  # and P and dS
     )
     prologue_epilogue = Work(sram_bytes=3 * element_bytes * keys * (head_dim + v_head_dim))
-    resources = tiles.threads, tiles.regs, tiles.smem_bytes
-    return Launch(
-        "flash backward",
-        family,
-        *resources,
-        blocks,
-        operands,
-        step,
-        prologue_epilogue,
-        work.dtype,
-        stages=tiles.stages,
-    )
+    kernel = "flash backward", family, tiles.threads, tiles.regs, tiles.smem_bytes
+    return Launch(*kernel, blocks, operands, step, prologue_epilogue, work.dtype, stages=tiles.stages)
 
 
 def _key_tiles(work: Attention, q_len: int, kv_len: int, tiles: Tiles) -> list[Blocks]:
