@@ -27,9 +27,8 @@ def _option(*names: str, section: str, choices: Iterable[str] = (), **settings: 
         done, comma, last = incomplete.rpartition(",")
         return [done + comma + choice for choice in choices if choice.startswith(last)]
 
-    return typer.Option(
-        *names, rich_help_panel=section, autocompletion=complete if choices else None, **settings
-    )
+    completion = complete if choices else None
+    return typer.Option(*names, rich_help_panel=section, autocompletion=completion, **settings)
 
 
 def output_option(*names: str, **settings: Any) -> Any:
@@ -41,19 +40,16 @@ def _input_option(name: str, default: Any = None) -> Any:
     help = respelled(one.described(default), flag)
     if name == "model":
         return typer.Argument(metavar="MODEL", help=help, show_default=False)
-    choices = one.choices or one.form.choices
-    return _option(
-        flag(name), section=one.section, choices=choices, metavar=one.form.metavar or None, help=help
-    )
+    choices, metavar = one.choices or one.form.choices, one.form.metavar or None
+    return _option(flag(name), section=one.section, choices=choices, metavar=metavar, help=help)
 
 
-_SET_HELP = "Change a figure that `tilecast gpus` shows: sms=64, l2_capacity=100MiB, hbm_bandwidth=2x."
 _SET = _option(
     "--set",
     section="GPU",
     choices=[f"{name}=" for name in DIMENSIONS],
     metavar="FIGURE=VALUE",
-    help=_SET_HELP,
+    help="Change a figure that `tilecast gpus` shows: sms=64, l2_capacity=100MiB, hbm_bandwidth=2x.",
 )
 
 GpuOption = Annotated[list[str] | None, _input_option("gpu")]

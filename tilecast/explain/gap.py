@@ -28,8 +28,8 @@ def gap(estimate: Estimate) -> list[Term]:
     own = [timed for timed in estimate.launches if timed.tensor_us] or [estimate.main]
     busy = Busy.total(timed.busy_us for timed in own)
     running_us = sum(timed.time_us for timed in own) - busy.launch
-    terms = _limiting_resource(estimate, own, busy)
-    left_us = running_us - sum(term.time_us for term in terms)
+    terms = [("ideal", estimate.ideal_us), *_limiting_resource(estimate, own, busy).items()]
+    left_us = running_us - sum(time_us for _, time_us in terms)
     idle_us = sum((timed.time_us - timed.busy_us.launch) * (1 - timed.balance) for timed in own)
     idle_us = max(0.0, min(idle_us, left_us))
     terms += [
@@ -55,30 +55,22 @@ def step_gap(step: Step) -> list[Term]:
     return _summed([*terms, *overheads, Term(POWER_LIMIT, step.throttle_us)])
 
 
-def _limiting_resource(estimate: Estimate, launches: list[TimedLaunch], busy: Busy) -> list[Term]:
+def _limiting_resource(estimate: Estimate, launches: list[TimedLaunch], busy: Busy) -> dict[str, float]:
     """From the ideal to the time that the resource which sets it would take alone, evenly loaded."""
     gpu, work, ideal_us = estimate.gpu, estimate.workload, estimate.ideal_us
-    ideal = Term("ideal", ideal_us)
     if busy.link:
-        return [ideal, Term("link latency and protocol", busy.link - ideal_us)]
+        return {"link latency and protocol": busy.link - ideal_us}
     if work.flops / peak_flops(gpu, work.dtype) > work.min_bytes / gpu.hbm_bandwidth:
         issued_us = sum(timed.tensor_us for timed in launches)
         achieved_us = sum(timed.busy_us.tensor * timed.balance for timed in launches)
-        return [
-            ideal,
-            Term("padding and masked work", issued_us - ideal_us),
-            Term("tensor cores below their peak", max(0.0, achieved_us - issued_us)),
-        ]
+        slow_us = max(0.0, achieved_us - issued_us)
+        return {"padding and masked work": issued_us - ideal_us, "tensor cores below their peak": slow_us}
     rated_us = 1e6 * Traffic.total(timed.traffic for timed in launches).hbm_bytes / gpu.hbm_bandwidth
     traffic = "extra HBM traffic" if rated_us > ideal_us else "traffic that caches absorb"
-    return [
-        ideal,
-        Term(traffic, rated_us - ideal_us),
-        Term("HBM below its rated bandwidth", busy.hbm - rated_us),
-    ]
+    return {traffic: rated_us - ideal_us, "HBM below its rated bandwidth": busy.hbm - rated_us}
 
 
-def _summed(terms: Iterable[Term]) -> list[Term]:
+def _summed(terms: Iterable[tuple[str, float]]) -> list[Term]:
     totals: defaultdict[str, float] = defaultdict(float)
     for name, time_us in terms:
         totals[name] += time_us

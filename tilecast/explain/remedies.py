@@ -56,9 +56,8 @@ def remedy(estimate: Estimate) -> WhatIf | None:
 
 def step_remedy(step: Step | Generation) -> WhatIf | None:
     """The narrower format that helps most, or else twice the GPUs."""
-    return _best(_tried(step, _model_formats(step.deployment))) or _best(
-        _tried(step, _wider(step.deployment))
-    )
+    narrower = _best(_tried(step, _model_formats(step.deployment)))
+    return narrower or _best(_tried(step, _wider(step.deployment)))
 
 
 def doublings(result: Estimate | Step | Generation) -> list[WhatIf]:

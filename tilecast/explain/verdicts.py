@@ -58,12 +58,10 @@ def cause(estimate: Estimate) -> str:
         return f"{main.busy_sms:,} of {gpu.sms:,} SMs {'has' if main.busy_sms == 1 else 'have'} work"
     if bound == "hbm":
         largest = max(main.launch.operands, key=lambda operand: operand.bytes)
-        return (
-            f"HBM-bound, moving {size(estimate.traffic.hbm_bytes)} (mostly {largest.name}) {_pace(estimate)}"
-        )
-    return f"bound by {RESOURCES[bound]}" + (
-        "" if bound == "link" else f", {_pace(estimate)}{_drag(estimate)}"
-    )
+        moved = size(estimate.traffic.hbm_bytes)
+        return f"HBM-bound, moving {moved} (mostly {largest.name}) {_pace(estimate)}"
+    pace = "" if bound == "link" else f", {_pace(estimate)}{_drag(estimate)}"
+    return f"bound by {RESOURCES[bound]}{pace}"
 
 
 def step_cause(step: Step) -> str:

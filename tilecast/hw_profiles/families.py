@@ -24,9 +24,8 @@ def leader_of(family: str) -> str:
 
 def fitted_on(family: str, architecture: str) -> str:
     """The architecture whose constants the family uses here: this one, or else its nearest relative."""
-    return ARCHITECTURES[architecture].nearest(
-        [name for name in _families()[family] if name in ARCHITECTURES]
-    )
+    fitted = [name for name in _families()[family] if name in ARCHITECTURES]
+    return ARCHITECTURES[architecture].nearest(fitted)
 
 
 def kernel_constants(architecture: str) -> dict[str, dict[str, float]]:

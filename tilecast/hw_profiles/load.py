@@ -3,7 +3,7 @@
 import re
 import tomllib
 from collections.abc import Mapping
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -48,17 +48,12 @@ GpuLike = Gpu | str | Path
 
 def load_gpu(gpu: GpuLike, overrides: Mapping[str, str | float] | None = None) -> Gpu:
     """A built-in GPU or a TOML file, with `overrides` such as {"sms": 64, "hbm_bandwidth": "2x"}."""
-    if not isinstance(gpu, Gpu):
-        name = _builtin_name(gpu) if isinstance(gpu, str) else None
-        if name:
-            gpu = _builtin(name)
-        elif is_path(gpu):
-            path = Path(gpu)
-            gpu = read_profile(
-                path, lambda keys: _from_keys({"name": path.stem} | keys | {"file": str(path.resolve())})
-            )
-        else:
+    if isinstance(gpu, str) and (name := _builtin_name(gpu)):
+        gpu = _builtin(name)
+    elif not isinstance(gpu, Gpu):
+        if not is_path(gpu):
             raise _unknown_gpu(str(gpu))
+        gpu = read_profile(Path(gpu), partial(_from_keys, Path(gpu)))
     return override(gpu, overrides) if overrides else gpu
 
 
@@ -69,11 +64,8 @@ def gpu_names() -> tuple[str, ...]:
 
 @lru_cache(maxsize=256)
 def _builtin_name(text: str) -> str | None:
-    name = "-".join(
-        word
-        for word in re.split(r"[\s_-]+", text.strip().lower().replace(" gb", "gb"))
-        if word not in _BRANDS
-    )
+    words = re.split(r"[\s_-]+", text.strip().lower().replace(" gb", "gb"))
+    name = "-".join(word for word in words if word not in _BRANDS)
     return name if name in gpu_names() else _ALIASES.get(name)
 
 
@@ -92,7 +84,8 @@ def _builtin(name: str) -> Gpu:
     return amend(base, keys | {"sources": base.sources | keys.get("sources", {})})
 
 
-def _from_keys(keys: dict[str, Any]) -> Gpu:
+def _from_keys(path: Path, keys: dict[str, Any]) -> Gpu:
+    keys = {"name": path.stem} | keys | {"file": str(path.resolve())}
     known = [*Gpu.model_fields, *DIMENSIONS, "base"]
     if stray := [key for key in keys if key not in known]:
         raise unknown("key", stray[0], known)

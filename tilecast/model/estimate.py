@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
 from tilecast.hw_profiles import Accuracy, Evidence, Gpu
 from tilecast.model.dtypes import peak_flops
@@ -9,7 +10,7 @@ from tilecast.model.launch import Blocks, Launch
 from tilecast.model.resources import Bound, Busy, Traffic
 from tilecast.model.result import Result
 from tilecast.model.timing.core import TimedLaunch, time_launch
-from tilecast.model.workloads import Attention, Collective, Elementwise, Experts, Gemm, HostWork
+from tilecast.model.workloads import Collective, HostWork
 
 WEAKEST_FIRST: tuple[Evidence, ...] = ("extrapolated", "published", "measured")
 # A judgement, since nothing checks it: wider than the range of any family that was checked.
@@ -18,7 +19,16 @@ UNCHECKED = Accuracy(evidence="extrapolated", low=0.7, high=1.5)
 HOST_CHECKED = Accuracy(evidence="published", low=0.6, high=2.0)
 IDLE = Launch("none", "elementwise", 32, 0, 0, (Blocks.alike(1, 0),), ())  # the `main` of host work
 
-Workload = Attention | Gemm | Elementwise | Experts | Collective | HostWork
+
+class Workload(Protocol):
+    @property
+    def flops(self) -> float: ...
+    @property
+    def min_bytes(self) -> float: ...
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def kind(self) -> str: ...
 
 
 @dataclass(frozen=True)

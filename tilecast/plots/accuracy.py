@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
@@ -44,23 +43,21 @@ def predicted_against_measured(
 
     by_label = _pooled(grouped(range(count), labels.__getitem__))
     by_panel = grouped(range(count), panels.__getitem__)
-    figure, grid = style.frame(
-        title, subtitle, list(by_panel), (6.8, 5.6) if len(by_panel) == 1 else (4.2, 4.0)
-    )
+    panel_size = (6.8, 5.6) if len(by_panel) == 1 else (4.2, 4.0)
+    figure, grid = style.frame(title, subtitle, list(by_panel), panel_size)
     margin = 1.3 * (times.max() / times.min()) ** 0.03
     ends = np.array([times.min() / margin, times.max() * margin])
     for axis in grid[0].xaxis, grid[0].yaxis:
         style.log_axis(axis, ends[0], ends[1])
-    size, legend = 6.0 if count < 100 else 3.2, dict[str, Artist]()
+    size, legend = 6.0 if count < 100 else 3.2, style.Legend()
     for index, (label, rows) in enumerate(by_label.items()):
         shade, shape = style.colour(index), style.marker(index)
         for axes, inside in zip(grid, by_panel.values(), strict=True):
             points = times[:, np.intersect1d(rows, inside)]
             axes.plot(*points, shape, color=shade, markersize=size, alpha=0.65, markeredgewidth=0)
         if label:
-            legend[f"{style.shown(label, 30)}: {errors[rows].mean():.1%} on {counted(len(rows), 'row')}"] = (
-                style.key(shape, shade)
-            )
+            score = f"{errors[rows].mean():.1%} on {counted(len(rows), 'row')}"
+            legend[f"{style.shown(label, 30)}: {score}"] = style.key(shape, shade)
     for axes, inside in zip(grid, by_panel.values(), strict=True):
         _draw_reference(axes, ends, errors[inside])
     legend[f"within {BAND:.0%}"] = Patch(color=MUTED, alpha=0.18, linewidth=0)

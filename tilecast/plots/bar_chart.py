@@ -48,9 +48,8 @@ def bar_chart(
         raise InputError(f"a figure holds up to {MAX_ROWS} bars, not {len(rows):,}; keep fewer with `top`")
     names = ["\n".join(map(style.shown, row.split("\n", 1))) for row in rows]
     height = 0.9 + len(rows) * ROW_INCHES * (1.5 if any("\n" in name for name in names) else 1)
-    figure, grid = style.frame(
-        title, subtitle, list(panels), (width or (7.6 if len(panels) == 1 else 4.2), height)
-    )
+    width = width or (7.6 if len(panels) == 1 else 4.2)
+    figure, grid = style.frame(title, subtitle, list(panels), (width, height))
     for axes, own in zip(grid, panels.values(), strict=True):
         for bar in own:
             _draw(axes, rows[bar.row], bar, shades)
@@ -62,7 +61,7 @@ def bar_chart(
     style.plain_axis(first.xaxis, 5)
     style.name_axes(grid, x, "")
     used = {name for bar in bars for name, length in bar.parts.items() if length and name}
-    legend: dict[str, Artist] = {name: Patch(color=shades[name]) for name in shades if name in used}
+    legend: style.Legend = {name: Patch(color=shades[name]) for name in shades if name in used}
     style.finish(figure, {**legend, **(remarks or {})})
     room, _ = style.in_points(first)
     ends = (bar.end / max(0.2, 1 - (style.extent(bar.text) + 2 * PAD) / room) for bar in bars)
@@ -77,13 +76,7 @@ def _draw(axes: Axes, place: int, bar: Bar, shades: Mapping[str, str]) -> None:
             axes.barh(place, length, 0.66, start, color=shades[name], edgecolor="white", linewidth=0.4)
             start += length
     if bar.span:
-        axes.plot(
-            bar.span,
-            [place] * 2,
-            "|-",
-            color=INK,
-            linewidth=0.9,
-            markersize=7 if bar.span[0] < bar.span[1] else 20,
-        )
+        end_size = 7 if bar.span[0] < bar.span[1] else 20
+        axes.plot(bar.span, [place] * 2, "|-", color=INK, linewidth=0.9, markersize=end_size)
     written = axes.annotate(bar.text, (bar.end, place), (PAD, 0), textcoords="offset points", va="center")
     written.set(fontsize=SMALL_SIZE, in_layout=False)

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from matplotlib.figure import Figure
 
-from tilecast.explain.verdicts import THE_REST, shares, totals, worth_listing
+from tilecast.explain.verdicts import THE_REST, Share, shares, totals, worth_listing
 from tilecast.model.estimate import Estimate
 from tilecast.model.llm import Memory, Step
 from tilecast.plots import style
@@ -39,18 +39,14 @@ def time_by_operation(
     unit, scale = style.unit_for((part.time_us for own in parts.values() for part in own), TIME_UNITS)
     wholes = [step.time_us for step in named.values()]
     in_shares = any(whole > UNLIKE * min(wholes) for whole in wholes)
+
+    def bar(part: Share, step: Step) -> Bar:
+        length = part.time_us / (step.time_us / 100 if in_shares else scale)
+        text = f"{duration(part.time_us)}, {percent(part.time_us / step.time_us)}"
+        return Bar(part.name, {THE_REST if part.name == THE_REST else GROUPS[part.group]: length}, text)
+
     panels = {
-        f"{name}: {duration(step.time_us)}" if name else "": [
-            Bar(
-                part.name,
-                {
-                    THE_REST if part.name == THE_REST else GROUPS[part.group]: part.time_us
-                    / (step.time_us / 100 if in_shares else scale)
-                },
-                f"{duration(part.time_us)}, {percent(part.time_us / step.time_us)}",
-            )
-            for part in parts[name]
-        ]
+        f"{name}: {duration(step.time_us)}" if name else "": [bar(part, step) for part in parts[name]]
         for name, step in named.items()
     }
     x = "share of the step (%)" if in_shares else f"time ({unit})"
@@ -66,9 +62,8 @@ def time_by_kind(
     bars = []
     for name, step in steps.items():
         times = {part.name: part.time_us / scale for part in totals(step.operations, attrgetter("group"))}
-        bars.append(
-            Bar(name, {GROUPS[group]: times.get(group, 0) for group in GROUPS}, duration(step.time_us))
-        )
+        parts = {title: times.get(group, 0) for group, title in GROUPS.items()}
+        bars.append(Bar(name, parts, duration(step.time_us)))
     return bar_chart({"": bars}, GROUP_SHADES, f"time ({unit})", title, subtitle, width)
 
 

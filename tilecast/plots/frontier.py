@@ -4,7 +4,6 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Literal
 
-from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 
 from tilecast.explain.results import RESULTS
@@ -31,7 +30,7 @@ def latency_throughput(
     subtitle = question(comparison) if subtitle is None else subtitle
     figure, [axes] = style.frame(title, subtitle, size=size)
     spot = attrgetter(latency, "tokens_per_s_per_gpu")
-    legend: dict[str, Artist] = {}
+    legend: style.Legend = {}
     spots = []
     for index, choice in enumerate(comparison.choices):
         shade, line = style.colour(index), _frontier(choice, spot)
@@ -43,9 +42,8 @@ def latency_throughput(
         axes.plot(*spot(choice.best), "*", markersize=14, mfc=fill, mec=edge, mew=0.7, zorder=4)
         spots += [*line, spot(choice.best)]
     for met in sorted({choice.meets_targets for choice in comparison.choices}, reverse=True):
-        legend["best set-up" if met else "nearest miss"] = style.key(
-            "*", ms=11, mfc=MUTED if met else "white"
-        )
+        name, fill = ("best set-up", MUTED) if met else ("nearest miss", "white")
+        legend[name] = style.key("*", ms=11, mfc=fill)
 
     target = getattr(comparison, f"max_{latency}")
     times, rates = [x for x, _ in spots] + [target] * bool(target), [y for _, y in spots]

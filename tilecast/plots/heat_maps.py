@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
@@ -36,7 +35,7 @@ def heat_map(
     if is_wide(values):
         style.set_ticks(key.ax.yaxis, style.round_ticks(low, high), style.number)
     style.name_axes(grid, x.name, y.name)
-    legend: dict[str, Artist] = {}
+    legend: style.Legend = {}
     if not all(reading.fits for reading in readings):
         legend[TOO_BIG] = Patch(facecolor=style.GREY, edgecolor="white", hatch="////")
     if any(np.ma.is_masked(image.get_array()) for image in images):
@@ -84,7 +83,5 @@ def _write_cells(axes: Axes, image: AxesImage, widest: float) -> None:
     for row, column in np.argwhere(~np.isnan(cells)):
         value, level = cells[row, column], levels[row, column]
         backing = {"color": image.cmap(level), "pad": 1, "linewidth": 0}  # keeps the hatching off the digits
-        shade = "white" if level < 0.55 else INK
-        axes.text(
-            column, row, written(value), color=shade, size=SMALL_SIZE, ha="center", va="center", bbox=backing
-        )
+        look = {"color": "white" if level < 0.55 else INK, "size": SMALL_SIZE, "bbox": backing}
+        axes.text(column, row, written(value), look, ha="center", va="center")

@@ -36,6 +36,7 @@ TITLE_SIZE, TEXT_SIZE, SMALL_SIZE = 13.0, 9.5, 8.5
 MAX_PANELS, MAX_COLUMNS, MAX_TICKS = 18, 3, 7
 
 Item = TypeVar("Item")
+Legend = dict[str, Artist]
 
 _SETTINGS: dict[str, Any] = {
     "font.size": TEXT_SIZE,

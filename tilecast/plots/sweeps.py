@@ -35,7 +35,7 @@ def lines(
     if len(series) > MAX_LINES:
         raise InputError(f"a figure holds up to {MAX_LINES} lines, not {len(series):,}; vary less at once")
     figure, [axes] = style.frame(title, subtitle)
-    legend: dict[str, Artist] = {}
+    legend: style.Legend = {}
     for index, (name, own) in enumerate(series.items()):
         legend[name] = _draw_line(axes, own, index, band=min(0.15, 0.5 / len(series)))
     legend.pop("", None)
@@ -71,9 +71,8 @@ def bars(readings: Iterable[Reading], value: str, *, title: str = "", subtitle: 
         for reading in readings
     ]
     remarks = {RANGE: style.key("|-", INK, linewidth=0.9)} if ranged else {}
-    return bar_chart(
-        {"": drawn}, {"": style.colour(5), TOO_BIG: style.GREY}, value, title, subtitle, None, remarks
-    )
+    shades = {"": style.colour(5), TOO_BIG: style.GREY}
+    return bar_chart({"": drawn}, shades, value, title, subtitle, remarks=remarks)
 
 
 def _with_range(value: float, span: tuple[float, float] | None) -> str:
@@ -108,9 +107,8 @@ def _scale_input(axes: Axes, xs: Sequence[float], x: Input, common: bool) -> Non
     else:
         style.plain_axis(axes.xaxis, min(9, most), x.text, whole=all(value == round(value) for value in xs))
     if len(xs) == 1 or (common and len(xs) <= 24 and gaps.min() > gaps.mean() / 2.1):
-        style.set_ticks(
-            axes.xaxis, style.thinned(xs, most * (gaps.min() / gaps.mean() if len(gaps) else 1)), x.text
-        )
+        evenness = gaps.min() / gaps.mean() if len(gaps) else 1
+        style.set_ticks(axes.xaxis, style.thinned(xs, most * evenness), x.text)
 
 
 def _scale_value(axes: Axes, values: Sequence[float]) -> None:

@@ -52,16 +52,11 @@ def timeline(estimate: Estimate, *, title: str = "SMs against time", subtitle: s
 def _picture(blocks: "Timeline", sms: int, lanes: int) -> np.ndarray:
     """What each lane of each SM holds at each moment. A block takes the lane that came free first."""
     order = np.argsort(blocks.start_us, kind="stable")
-    starts, ends = (
-        np.round(us[order] * COLUMNS / blocks.end_us.max()).astype(int)
-        for us in (blocks.start_us, blocks.end_us)
-    )
+    spans = np.round(np.column_stack([blocks.start_us, blocks.end_us]) * COLUMNS / blocks.end_us.max())
     last_wave = (len(order) - 1) // (sms * lanes) * sms * lanes or len(order)
     picture = np.full((sms, lanes, COLUMNS), IDLE, np.uint8)
     free_at, turns = [[0] * lanes for _ in range(sms)], [[0] * lanes for _ in range(sms)]
-    for place, (sm, start, end) in enumerate(
-        zip(*(a.tolist() for a in (blocks.sm[order], starts, ends)), strict=True)
-    ):
+    for place, (sm, start, end) in enumerate(np.column_stack([blocks.sm, spans])[order].astype(int).tolist()):
         lane = free_at[sm].index(min(free_at[sm]))
         picture[sm, lane, start:end] = LAST if place >= last_wave else EVEN + turns[sm][lane] % 2
         free_at[sm][lane] = end

@@ -61,24 +61,20 @@ def compare(model: ModelLike, **options: Unpack[CompareOptions]) -> Comparison:
     given: dict[str, Any] = dict(options)
     targets = Targets(*map(given.get, Targets._fields))
     loaded, requests = load_model(model), read_requests(**_among(Serving, given))
-    space = Space(
-        dp_attention=given.get("dp_attention"),
-        **{name: sorted(set(given.get(name, ()))) for name in SEARCHED},
-    )
+    sizes = {name: sorted(set(given.get(name, ()))) for name in SEARCHED}
+    space = Space(dp_attention=given.get("dp_attention"), **sizes)
     if given.get("weight_bytes") and len(space.tp) != 1:
         raise InputError("`weight_bytes` is one GPU's, so it needs the one `tp` at which it was measured")
     choices = []
     for gpu in dict.fromkeys(map(load_gpu, given.get("gpu") or COMPARED_GPUS.split(","))):
         price = _price(given, gpu)
         runs = search(deploy(loaded, gpu, **_among(Software, given)), requests, space, targets)
-        choice = choose(
-            [replace(run, price=price, users=targets.users) for run in runs], targets, bool(space.batch)
-        )
+        runs = [replace(run, price=price, users=targets.users) for run in runs]
+        choice = choose(runs, targets, bool(space.batch))
         # The best set-up is also an answer of `generate`, which its row and its working ask again.
         layout = {name: getattr(choice.best.deployment, name) for name in ("tp", "pp", "ep", "dp_attention")}
-        question = (
-            _among(GenerateOptions, given) | layout | {"model": model, "gpu": gpu, "batch": choice.best.batch}
-        )
+        question = _among(GenerateOptions, given) | layout
+        question |= {"model": model, "gpu": gpu, "batch": choice.best.batch}
         choices.append(replace(choice, best=choice.best.answering(generate, question)))
     return rank(loaded, choices, targets)
 

@@ -96,13 +96,11 @@ def choose(runs: Sequence[Generation], targets: Targets, batch_is_fixed: bool) -
     candidates = tuple(run for run in runs if run.fits)
     if not (passing := [run for run in runs if targets.met_by(run)]):
         nearest = min(runs, key=targets.excess)
-        return Choice(
-            nearest, False, _missed(nearest, targets) if nearest.fits else _short(nearest), candidates
-        )
+        missed = _missed(nearest, targets) if nearest.fits else _short(nearest)
+        return Choice(nearest, False, missed, candidates)
     best = max(passing, key=lambda run: _delivered(run) * run.tokens_per_s_per_gpu)
-    return Choice(
-        best, True, "the batch given" if batch_is_fixed else _limit(best, runs, targets), candidates
-    )
+    limit = "the batch given" if batch_is_fixed else _limit(best, runs, targets)
+    return Choice(best, True, limit, candidates)
 
 
 def rank(model: Model, choices: Sequence[Choice], targets: Targets) -> Comparison:
@@ -138,11 +136,9 @@ def _limit(best: Generation, runs: Sequence[Generation], targets: Targets) -> st
     if not larger:
         if best.batch == best.memory.max_batch:
             return "memory"
-        return (
-            "the number of users"
-            if best.batch == targets.users
-            else f"the limit of {best.deployment.budget.max_seqs:,} sequences"
-        )
+        if best.batch == targets.users:
+            return "the number of users"
+        return f"the limit of {best.deployment.budget.max_seqs:,} sequences"
     if missing := [run for run in larger if not targets.met_by(run)]:
         return _missed(missing[0], targets, with_figure=False)
     if targets.users and larger[-1].batch == best.memory.max_batch:

@@ -109,11 +109,8 @@ def _record(kind: Kind, point: Point, found: Record) -> Record:
 
 
 def _results(kind: Kind, result: Any, detailed: bool) -> Record:
-    return (
-        kind.settled(result)
-        | results.read(kind.results, result)
-        | (results.detail(result) if detailed else {})
-    )
+    record = kind.settled(result) | results.read(kind.results, result)
+    return record | results.detail(result) if detailed else record
 
 
 def gpu_record(gpu: Gpu) -> Record:

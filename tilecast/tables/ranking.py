@@ -19,14 +19,11 @@ def ranked(
 
     def place(item: Item) -> list[Any]:
         record = record_of(item)
-        values = [(record[key_named(name, flat_keys(record), "sort")], down) for name, down in order.items()]
-        return [
-            [record.get(key) is False for key in ("fits", "meets_targets") if key not in order],
-            *(
-                (value is None, isinstance(value, str), _Falling(value) if down else value)
-                for value, down in values
-            ),
-        ]
+        rank: list[Any] = [record.get(key) is False for key in ("fits", "meets_targets") if key not in order]
+        for name, down in order.items():
+            value = record[key_named(name, flat_keys(record), "sort")]
+            rank += value is None, isinstance(value, str), _Falling(value) if down else value
+        return rank
 
     placed = ((place(item), index, item) for index, item in enumerate(items))  # so a bad key fails at once
     return [item for *_, item in (heapq.nsmallest(top, placed) if top else sorted(placed))]

@@ -105,12 +105,8 @@ def parse_overrides(texts: Iterable[str]) -> dict[str, list[str]]:
                 raise unknown("GPU figure", key, DIMENSIONS)
             if not values.strip():
                 raise InputError(f"give {name} a value or a factor, as in {name}=2x")
-            more = (
-                value
-                for item in items_of(values)
-                for value in (_figure_range(item) if ".." in item else [item])
-            )
-            overrides[name] = capped(chain(overrides.get(name, ()), more))
+            ranges = (_figure_range(item) if ".." in item else [item] for item in items_of(values))
+            overrides[name] = capped(chain(overrides.get(name, ()), chain.from_iterable(ranges)))
     return overrides
 
 

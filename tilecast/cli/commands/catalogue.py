@@ -9,7 +9,7 @@ from tilecast.cli.options import FormatOption, GpuOption, SetOption, View, parse
 from tilecast.cli.render.columns import print_records
 from tilecast.cli.render.respond import write_records
 from tilecast.cli.render.summary import print_facts
-from tilecast.cli.render.terminal import Styled, print_table, say
+from tilecast.cli.render.terminal import Styled, print_table, say, say_footnote
 from tilecast.explain.results import Record
 from tilecast.explain.verdicts import borrowings
 from tilecast.hw_profiles import Gpu, gpu_names
@@ -60,22 +60,10 @@ def models(
     if (format := View(format).format) != "table":
         write_records(records, format)
         return
-    keys = [
-        "model",
-        "parameters",
-        "active_parameters",
-        "architecture",
-        "layers",
-        "hidden",
-        "max_context",
-        "source",
-    ]
-    if "source" not in print_records(records, keys, keys[4:]):
-        say()
-        say(
-            "Each preset's dimensions are those of its config.json; --format csv adds the sources.",
-            style="dim",
-        )
+    optional = ["layers", "hidden", "max_context", "source"]
+    keys = ["model", "parameters", "active_parameters", "architecture", *optional]
+    if "source" not in print_records(records, keys, optional):
+        say_footnote("Each preset's dimensions are those of its config.json; --format csv adds the sources.")
 
 
 def _model_record(model: Model) -> Record:
@@ -86,16 +74,10 @@ def _model_record(model: Model) -> Record:
 
 def _gpu_record(gpu: Gpu) -> Record:
     about = {"gpu": gpu.name, "name": gpu.name, "title": gpu.title, "architecture": gpu.architecture}
-    return (
-        about
-        | {figure.name: figure.value for figure in figures(gpu)}
-        | {
-            "link_topology": gpu.link_topology,
-            "evidence": _evidence(gpu),
-            "borrowed_from": gpu.borrowed_from or None,
-        }
-        | {"source": gpu.sources.get("rated"), "sources": gpu.sources}
-    )
+    record: Record = about | {figure.name: figure.value for figure in figures(gpu)}
+    record |= {"link_topology": gpu.link_topology, "evidence": _evidence(gpu)}
+    lender, source = gpu.borrowed_from or None, gpu.sources.get("rated")
+    return record | {"borrowed_from": lender, "source": source, "sources": gpu.sources}
 
 
 def _evidence(gpu: Gpu) -> str:
@@ -119,11 +101,9 @@ def _print_gpus(chosen: Sequence[Gpu]) -> None:
         for gpu in chosen
     ]
     print_table(["gpu", "arch", "SMs", "16-bit peak", "memory", "bandwidth", "L2", "evidence"], rows)
-    say()
-    say(
+    say_footnote(
         "a100 and h100 are short for a100-sxm-80gb and h100-sxm. `tilecast gpus NAME` shows the figures that "
-        "--set can change, and their sources.",
-        style="dim",
+        "--set can change, and their sources."
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilecast import readable
-from tilecast.cli.render.terminal import GAP, Styled, column_widths, print_table, say, width
+from tilecast.cli.render.terminal import GAP, Styled, column_width, print_table, say, width
 from tilecast.explain.results import RESULTS, Record
 from tilecast.hw_profiles import gpu_names, load_gpu
 from tilecast.hw_profiles.figures import DIMENSIONS
@@ -75,9 +75,7 @@ def print_records(
     keys = list(dict.fromkeys(keys))
     remarks = [_refusal(record) or (remarks[row] if remarks else "") for row, record in enumerate(records)]
     columns = {key: [cell(key, record) for record in records] for key in keys}
-    widths = dict(
-        zip(keys, column_widths([*map(title, keys)], [*zip(*columns.values(), strict=True)]), strict=True)
-    )
+    widths = {key: column_width(title(key), *cells) for key, cells in columns.items()}
     room = width() + len(GAP) - min(MAX_CELL_CHARS, max(len(remark and GAP + remark) for remark in remarks))
     room -= sum(widths[key] for key in keys if key not in optional)
     for key in (key for key in optional if key in widths):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tilecast.cli.render.columns import print_records
 from tilecast.cli.render.requests import print_steps
 from tilecast.cli.render.summary import print_facts
-from tilecast.cli.render.terminal import Styled, say, say_heading
+from tilecast.cli.render.terminal import Styled, say, say_footnote, say_heading
 from tilecast.explain.results import Record
 from tilecast.explain.verdicts import borrowings, label_of, requests_fact
 from tilecast.readable import dollars, listed
@@ -28,9 +28,7 @@ def show(records: list[Record], shown: dict[str, Comparison], swept: list[str], 
         "break_even_price": not swept or not any(record["break_even_price"] for record in records),
         "gpus_needed": not records[0]["users"],
     }
-    print_records(
-        records, [key for key in dict.fromkeys([*swept, *SET_UP, *MERITS]) if not hidden.get(key)], OPTIONAL
-    )
+    print_records(records, [key for key in (*swept, *SET_UP, *MERITS) if not hidden.get(key)], OPTIONAL)
     if not swept:
         _print_reasons(shown[""])
     for choice in (choice for comparison in shown.values() for choice in comparison.choices if explain):
@@ -42,12 +40,11 @@ def _print_reasons(comparison: Comparison) -> None:
     choices = comparison.choices
     say()
     print_facts({choice.gpu.label: " ".join(_reasons(choice, comparison)) for choice in choices})
-    say()
     best = choices[0].best
     engine = f"{best.deployment.engine}'s" if best.deployment.engine else "no engine's"
     notes = dict.fromkeys(note for choice in choices for note in choice.best.notes)
     assumed = f"Assumed: {requests_fact(best)}; {best.deployment.weight_dtype} weights; {engine} fixed costs."
-    say(" ".join([assumed, *notes, *borrowings(choice.gpu for choice in choices)]), style="dim")
+    say_footnote(" ".join([assumed, *notes, *borrowings(choice.gpu for choice in choices)]))
 
 
 def _reasons(choice: Choice, comparison: Comparison) -> Iterator[str]:

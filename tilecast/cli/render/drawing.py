@@ -94,10 +94,7 @@ def _sweep(
     readings = list(_readings(records, key, scale, axes, series))
     what = value.partition(" (")[0]
     heading = heading if heading.lower() == what else f"{heading}: {what}"
-    words = {
-        "title": heading + f" against {' and '.join(axes)}" * bool(axes),
-        "subtitle": subtitle,
-    }
+    words = {"title": heading + f" against {' and '.join(axes)}" * bool(axes), "subtitle": subtitle}
     if not axes:
         return plots.bars(readings, value, **words)
     if len(axes) == 1:
@@ -114,15 +111,12 @@ def _readings(
         name, bound = label(record, series), record.get("bound")
         note = ""
         if axes and bound and bounds.setdefault(name, bound) != bound:
-            bounds[name], note = (
-                bound,
-                f"{bound.upper() if bound in ACRONYMS else bound}-bound from {cell(axes[0], record)}",
-            )
+            bounds[name] = bound
+            note = f"{bound.upper() if bound in ACRONYMS else bound}-bound from {cell(axes[0], record)}"
         value = None if record[key] is None else record[key] / scale
         x, y, *_ = *(record[axis] for axis in axes), 0, 0
-        yield plots.Reading(
-            value, x, y, name, _range(record, key, value), note, record.get("fits") is not False
-        )
+        fits = record.get("fits") is not False
+        yield plots.Reading(value, x, y, name, _range(record, key, value), note, fits)
 
 
 def _range(record: Record, key: str, value: float | None) -> tuple[float, float] | None:

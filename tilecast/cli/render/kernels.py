@@ -2,16 +2,8 @@
 
 from inspect import signature
 
-from tilecast.cli.render import working
+from tilecast.cli.render import summary, working
 from tilecast.cli.render.columns import label
-from tilecast.cli.render.summary import (
-    evidence_fact,
-    print_facts,
-    rate_fact,
-    say_verdict,
-    time_fact,
-    traffic_fact,
-)
 from tilecast.cli.render.terminal import say
 from tilecast.explain import remedies, verdicts
 from tilecast.model.estimate import Estimate
@@ -26,25 +18,23 @@ LIMITS = {"warps": "warp slots", "regs": "registers", "smem": "shared memory", "
 def show(estimate: Estimate) -> None:
     name, shape = described(estimate)
     opening = f"{name} on {estimate.gpu.label} takes {duration(estimate.time_us)}"
-    say_verdict(opening, verdicts.cause(estimate), remedies.remedy(estimate))
+    summary.say_verdict(opening, verdicts.cause(estimate), remedies.remedy(estimate))
     say()
-    print_facts(
+    summary.print_facts(
         shape=shape,
-        time=time_fact(estimate),
-        rate=rate_fact(estimate),
+        time=summary.time_fact(estimate),
+        rate=summary.rate_fact(estimate),
         launch=_launch_fact(estimate.main),
-        traffic=traffic_fact(estimate.traffic),
-        evidence=evidence_fact(estimate.evidence),
+        traffic=summary.traffic_fact(estimate.traffic),
+        evidence=summary.evidence_fact(estimate.evidence),
     )
 
 
 def _launch_fact(main: TimedLaunch) -> str:
     splits = f" ({main.launch.splits} splits)" if main.launch.splits > 1 else ""
     grid = f"{counted(main.blocks, 'block')}{splits} of {main.launch.threads} threads"
-    held = (
-        f"{counted(main.occupancy.blocks_per_sm, 'block')} per SM, {main.occupancy.occupancy:.1%} occupancy"
-    )
-    return f"{grid} in {main.waves:,.2f} waves; {held}"
+    held = f"{counted(main.occupancy.blocks_per_sm, 'block')} per SM"
+    return f"{grid} in {main.waves:,.2f} waves; {held}, {main.occupancy.occupancy:.1%} occupancy"
 
 
 def described(estimate: Estimate) -> tuple[str, str]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from operator import itemgetter, lt
+from operator import itemgetter
 from statistics import median
 
 from tilecast.cli.render.columns import cell, label, print_constants, print_records, title, varying
@@ -125,7 +125,7 @@ def _same_work(swept: Sequence[str]) -> bool:
 
 def _is_along(before: Record, after: Record, swept: Sequence[str]) -> bool:
     """Whether one number has risen, with all else the same."""
-    changed = [(before[name], after[name]) for name in varying((before, after), swept)]
-    return (
-        len(changed) == 1 and all(isinstance(value, int | float) for value in changed[0]) and lt(*changed[0])
-    )
+    match [(before[name], after[name]) for name in varying((before, after), swept)]:
+        case [(int() | float() as first, int() | float() as second)]:
+            return first < second
+    return False

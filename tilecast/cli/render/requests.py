@@ -1,15 +1,7 @@
 """Whole requests at the terminal, from the prompt to the last token."""
 
-from tilecast.cli.render import working
+from tilecast.cli.render import summary, working
 from tilecast.cli.render.steps import print_operations
-from tilecast.cli.render.summary import (
-    evidence_fact,
-    memory_fact,
-    print_facts,
-    say_verdict,
-    set_up_fact,
-    where,
-)
 from tilecast.cli.render.terminal import say
 from tilecast.explain import remedies, verdicts
 from tilecast.explain.gap import step_gap
@@ -20,32 +12,30 @@ from tilecast.serving import Generation, Speculation
 def print_steps(run: Generation) -> None:
     for step in (run.prefill, run.decode):
         say()
-        say(
-            f"A typical {step.phase} step takes {duration(step.time_us)}: {verdicts.step_cause(step)}",
-            style="bold",
-        )
+        opening = f"A typical {step.phase} step takes {duration(step.time_us)}"
+        say(f"{opening}: {verdicts.step_cause(step)}", style="bold")
         print_operations(step)
 
 
 def show(run: Generation) -> None:
     opening = (
-        f"{run.deployment.model.name} on {where(run.deployment)} has a time to first token (TTFT) of "
+        f"{run.deployment.model.name} on {summary.where(run.deployment)} has a time to first token (TTFT) of "
         f"{duration(1e3 * run.ttft_ms)} and a time per output token (TPOT) of {duration(1e3 * run.tpot_ms)}"
     )
-    say_verdict(opening, verdicts.request_cause(run), remedies.step_remedy(run), run.fits)
+    summary.say_verdict(opening, verdicts.request_cause(run), remedies.step_remedy(run), run.fits)
     say()
     overhead = f"; {duration(1e3 * run.overhead_ms)} of each step is fixed costs" * bool(run.overhead_ms)
-    print_facts(
+    summary.print_facts(
         requests=verdicts.requests_fact(run),
-        set_up=set_up_fact(run.deployment, f"batch {run.batch:,}", run.decode.impl),
+        set_up=summary.set_up_fact(run.deployment, f"batch {run.batch:,}", run.decode.impl),
         TTFT=_ranged(run, run.ttft_ms),
         TPOT=_ranged(run, run.tpot_ms) + overhead,
         ITL=f"at most {duration(1e3 * run.max_gap_ms)} between two tokens",
         latency=_ranged(run, 1e3 * run.latency_s),
         throughput=_throughput_fact(run),
         speculation=_speculation_fact(run.speculation) if run.speculation else "",
-        memory=memory_fact(run.memory),
-        evidence=evidence_fact(run.evidence, run.weakest),
+        memory=summary.memory_fact(run.memory),
+        evidence=summary.evidence_fact(run.evidence, run.weakest),
     )
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tilecast.cli.render import comparisons, kernels, memory, overview, requests, steps, working
 from tilecast.cli.render.columns import label
-from tilecast.cli.render.terminal import captured, note, progress, say, say_heading
+from tilecast.cli.render.terminal import captured, note, progress, say, say_footnote, say_heading
 from tilecast.errors import InputError
 from tilecast.explain import results
 from tilecast.explain.results import Record
@@ -126,10 +126,8 @@ def _print(kind: Kind, answers: list[Answer], swept: list[str], view: "View") ->
         _show(kind, named[""])
     else:
         point, record, *_ = answers[0]
-        say(
-            record.get("error") or f"This cannot launch on {point.gpu.label}: {record['reason']}.",
-            style="bold",
-        )
+        refusal = record.get("error") or f"This cannot launch on {point.gpu.label}: {record['reason']}."
+        say(refusal, style="bold")
     _print_assumptions([note for one in answers for note in one.notes], [one.point.gpu for one in answers])
     for name, result in named.items() if view.explain else ():
         if swept:
@@ -147,5 +145,4 @@ def _show(kind: Kind, result: Any) -> None:
 
 def _print_assumptions(notes: Iterable[str], gpus: Iterable[Gpu]) -> None:
     if assumed := [*islice(dict.fromkeys(notes), MAX_NOTES), *borrowings(gpus)]:
-        say()
-        say(" ".join(assumed), style="dim")
+        say_footnote(" ".join(assumed))

@@ -55,13 +55,12 @@ def _timings(runs: SavedRuns) -> Iterator[Section]:
     for report in runs.reports("checks"):
         text = "Relative error against float64 may be at most twice the library's, and NaN fails."
         columns = {"impl": "kernel", "shapes": "shapes", "error": "error", "library_error": "library's"}
-        section = _section(
-            "checks", f"Our kernels on {report.versions}", text, report.kernels, columns, ".1e"
-        )
-        results = [
-            Styled(f"WRONG: {k.failure}", "bold red") if k.failure else "right" for k in report.kernels
+        title = f"Our kernels on {report.versions}"
+        section = _section("checks", title, text, report.kernels, columns, ".1e")
+        rows = [
+            [*row, Styled(f"WRONG: {kernel.failure}", "bold red") if kernel.failure else "right"]
+            for row, kernel in zip(section.rows, report.kernels, strict=True)
         ]
-        rows = [[*row, result] for row, result in zip(section.rows, results, strict=True)]
         yield section._replace(header=[*section.header, "result"], rows=rows)
 
     timed = [row for row in runs.rows("attention", "gemm", "model") if "time_us" in row.measured]

@@ -2,20 +2,11 @@
 
 from collections.abc import Iterable
 
-from tilecast.cli.render import working
-from tilecast.cli.render.summary import (
-    evidence_fact,
-    memory_fact,
-    print_facts,
-    rate_fact,
-    say_verdict,
-    set_up_fact,
-    time_fact,
-    where,
-)
-from tilecast.cli.render.terminal import GAP, INDENT, Styled, bar, column_widths, print_table, say, width
+from tilecast.cli.render import summary, working
+from tilecast.cli.render.terminal import GAP, INDENT, Styled, bar, column_width, print_table, say, width
 from tilecast.explain import remedies, verdicts
 from tilecast.explain.gap import step_gap
+from tilecast.grouping import grouped
 from tilecast.model.llm import Step
 from tilecast.readable import digits, duration, listed, percent
 
@@ -37,22 +28,23 @@ def print_operations(step: Step) -> None:
 
 def show(step: Step) -> None:
     opening = (
-        f"A {step.phase} step of {step.deployment.model.name} on {where(step.deployment)} takes "
+        f"A {step.phase} step of {step.deployment.model.name} on {summary.where(step.deployment)} takes "
         f"{duration(step.time_us)}, {digits(step.tokens_per_s)} tokens/s"
     )
-    say_verdict(opening, verdicts.step_cause(step), remedies.step_remedy(step), step.fits)
+    summary.say_verdict(opening, verdicts.step_cause(step), remedies.step_remedy(step), step.fits)
     say()
     print_operations(step)
     say()
-    print_facts(
-        set_up=set_up_fact(step.deployment, f"batch {step.batch:,}", f"context {step.context:,}", step.impl),
-        experts=f"a GPU reads {touched:.3g} per layer, on average"
-        if (touched := verdicts.experts_touched(step))
-        else "",
-        time=time_fact(step),
-        rate=rate_fact(step),
-        memory=memory_fact(step.memory),
-        evidence=evidence_fact(step.evidence, step.weakest),
+    touched = verdicts.experts_touched(step)
+    summary.print_facts(
+        set_up=summary.set_up_fact(
+            step.deployment, f"batch {step.batch:,}", f"context {step.context:,}", step.impl
+        ),
+        experts=f"a GPU reads {touched:.3g} per layer, on average" if touched else "",
+        time=summary.time_fact(step),
+        rate=summary.rate_fact(step),
+        memory=summary.memory_fact(step.memory),
+        evidence=summary.evidence_fact(step.evidence, step.weakest),
     )
 
 
@@ -69,13 +61,11 @@ def side_by_side(steps: dict[str, Step]) -> None:
     for step in steps.values():
         times = {share.name: share.time_us for share in verdicts.shares(step, names)}
         for name, row in rows.items():
-            time_us = times.get(name)
-            row += (
-                [duration(time_us), Styled(percent(time_us / step.time_us), "dim")] if time_us else ["-", ""]
-            )
+            us = times.get(name)
+            row += [duration(us), Styled(percent(us / step.time_us), "dim")] if us else ["-", ""]
     header = ["where the time goes", *(title for label in steps for title in (label, ""))]
     filled = [row for row in rows.values() if set(row[1:]) != {"-", ""}]
-    if sum(column_widths(header, filled)) <= width() + len(GAP):
+    if sum(map(column_width, header, *filled)) <= width() + len(GAP):
         say()
         print_table(header, filled)
     _print_doubts(steps.values())
@@ -83,13 +73,9 @@ def side_by_side(steps: dict[str, Step]) -> None:
 
 def _print_doubts(steps: Iterable[Step]) -> None:
     """Name what is extrapolated on each GPU. After --set everything is, which needs no saying."""
-    gpus: dict[str, dict[str, None]] = {}
-    for step in steps:
-        if step.evidence == "extrapolated" and not step.deployment.gpu.overrides:
-            gpus.setdefault(step.deployment.gpu.label, {}).update(
-                dict.fromkeys(map(verdicts.label_of, step.weakest))
-            )
-    if gpus:
+    unchanged = (step for step in steps if not step.deployment.gpu.overrides)
+    if doubted := [step for step in unchanged if step.evidence == "extrapolated"]:
         say()
-    for name, operations in gpus.items():
+    for name, its in grouped(doubted, lambda step: step.deployment.gpu.label).items():
+        operations = dict.fromkeys(verdicts.label_of(op) for step in its for op in step.weakest)
         say(f"No timing on {name} checks {listed(list(operations), 'or')}.", style="dim")

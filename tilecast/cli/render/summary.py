@@ -20,11 +20,8 @@ def say_verdict(opening: str, cause: str, remedy: WhatIf | None, fits: bool = Tr
 
 def print_facts(named: Mapping[str, str] | None = None, /, **facts: str) -> None:
     """Each fact that is not empty, beside its name."""
-    facts = {
-        **(named or {}),
-        **{name.replace("set_", "set-").replace("_", " "): facts[name] for name in facts},
-    }
-    if rows := [[Styled(name, "dim"), fact] for name, fact in facts.items() if fact]:
+    titled = {name.replace("set_", "set-").replace("_", " "): fact for name, fact in facts.items()}
+    if rows := [[Styled(name, "dim"), fact] for name, fact in {**(named or {}), **titled}.items() if fact]:
         print_table(["", ""], rows, INDENT)
 
 
@@ -47,11 +44,8 @@ def traffic_fact(traffic: Traffic) -> str:
 
 def evidence_fact(evidence: Evidence, operations: Sequence[str] = ()) -> str:
     """With the operations that set it, if they are few."""
-    which = (
-        f" ({', '.join(map(label_of, operations))})"
-        if 0 < len(operations) <= 3 and evidence != "measured"
-        else ""
-    )
+    named = 0 < len(operations) <= 3 and evidence != "measured"
+    which = f" ({', '.join(map(label_of, operations))})" if named else ""
     return Styled(f"{evidence}{which}: {EVIDENCE[evidence]}", "yellow" * (evidence == "extrapolated"))
 
 
@@ -62,9 +56,8 @@ def where(deployment: Deployment) -> str:
 def set_up_fact(deployment: Deployment, *first: str) -> str:
     formats = {"weights": deployment.weight_dtype, "cache": deployment.kv_dtype}
     narrowed = [f"{dtype} {part}" for part, dtype in formats.items() if dtype != deployment.dtype]
-    return ", ".join(
-        filter(None, [*first, str(deployment.engine or ""), deployment.layout, deployment.dtype, *narrowed])
-    )
+    parts = *first, str(deployment.engine or ""), deployment.layout, deployment.dtype, *narrowed
+    return ", ".join(filter(None, parts))
 
 
 def memory_fact(memory: Memory) -> str:

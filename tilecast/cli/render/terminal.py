@@ -75,6 +75,11 @@ def say_heading(text: str) -> None:
     say(f"== {text} ==", style="bold cyan")
 
 
+def say_footnote(text: str) -> None:
+    say()
+    say(text, style="dim")
+
+
 def note(message: str) -> None:
     """One line on standard error, after whatever has been printed."""
     sys.stdout.flush()
@@ -83,7 +88,7 @@ def note(message: str) -> None:
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], indent: str = "") -> None:
     """Figures to the right, words to the left. Only the last column wraps, so no figure is ever cut."""
-    *widths, last = column_widths(header, rows)
+    *widths, last = map(column_width, header, *rows)
     widths.append(min(last, max(LEAST_WRAPPED, width() + len(GAP) - len(indent) - sum(widths))))
     table = Table(box=None, padding=(0, len(GAP), 0, 0), show_header=any(header), header_style="dim")
     for index, title in enumerate(header):
@@ -98,9 +103,9 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], indent: st
     console.file.writelines(f"{indent}{line}".rstrip() + "\n" for line in laid_out.get().splitlines())
 
 
-def column_widths(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[int]:
-    """Each with the gap after it."""
-    return [max(1, *map(cell_len, column)) + len(GAP) for column in zip(header, *rows, strict=True)]
+def column_width(*cells: str) -> int:
+    """With the gap after it."""
+    return max(1, *map(cell_len, cells)) + len(GAP)
 
 
 def bar(share: float, cells: int = 20) -> Styled:

@@ -24,9 +24,8 @@ def section(heading: str, header: Sequence[str], rows: Sequence[Sequence[str]]) 
 
 
 def _records(heading: str, records: Sequence[Record], keys: str) -> None:
-    section(
-        heading, [*map(title, keys.split())], [[cell(key, one) for key in keys.split()] for one in records]
-    )
+    rows = [[cell(key, record) for key in keys.split()] for record in records]
+    section(heading, [*map(title, keys.split())], rows)
 
 
 def kernel(estimate: Estimate) -> None:
@@ -62,7 +61,7 @@ def simulation(estimate: Estimate) -> None:
 
 
 def limits(occupancy: Occupancy, heading: str = "") -> None:
-    gpu = occupancy.gpu
+    gpu, held = occupancy.gpu, occupancy.blocks_per_sm
     warps = -(-occupancy.threads // gpu.warp_size)
     uses = {
         "warps": (f"{warps:,}", f"{gpu.max_warps_per_sm:,}"),
@@ -71,13 +70,8 @@ def limits(occupancy: Occupancy, heading: str = "") -> None:
         "blocks": ("1", f"{occupancy.limits.blocks:,}"),
     }
     rows = [
-        [
-            name,
-            *uses[name],
-            "-" if limit is None else f"{limit:,}",
-            "< binds" * (limit == occupancy.blocks_per_sm),
-        ]
-        for name, limit in occupancy.limits._asdict().items()
+        [name, *uses[name], "-" if most is None else f"{most:,}", "< binds" * (most == held)]
+        for name, most in occupancy.limits._asdict().items()
     ]
     header = ["limit", "per block", "per SM", "blocks", ""]
     if heading:
@@ -87,23 +81,14 @@ def limits(occupancy: Occupancy, heading: str = "") -> None:
 
 
 def resources(busy: Busy, traffic: Traffic, time_us: float) -> None:
-    moved = {"hbm": traffic.hbm_bytes, "l2": traffic.l2_bytes, "sram": traffic.sram_bytes}
+    moved = {name: size(getattr(traffic, f"{name}_bytes")) for name in ("hbm", "l2", "sram")}
     rows = [
-        [
-            name,
-            size(moved[name]) if name in moved else "",
-            duration(us),
-            percent(us / time_us),
-            bar(us / time_us),
-        ]
+        [name, moved.get(name, ""), duration(us), percent(us / time_us), bar(us / time_us)]
         for name, us in busy._asdict().items()
         if us
     ]
-    section(
-        "What each resource would take alone (they overlap)",
-        ["resource", "bytes", "time", "of total", ""],
-        rows,
-    )
+    header = ["resource", "bytes", "time", "of total", ""]
+    section("What each resource would take alone (they overlap)", header, rows)
 
 
 def gap(terms: Sequence[gaps.Term], whole: str = "the estimate") -> None:

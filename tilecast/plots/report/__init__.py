@@ -73,12 +73,7 @@ def _environment(html: bool) -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {
-        "dollars": readable.dollars,
-        "label": lambda gpu: gpu.label,
-        "svg": _inline_svg,
-        "fenced": _fenced,
-    }
+    environment.filters |= {"dollars": readable.dollars, "svg": _inline_svg, "fenced": _fenced}
     environment.globals |= {"version": __version__, "basis": contents.basis}
     return environment
 

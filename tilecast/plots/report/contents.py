@@ -187,16 +187,14 @@ def _assumptions(comparison: Comparison) -> Section:
     deployment = run.deployment
     active = f" ({parameters(model.active_parameters)} active)" * (model.active_parameters < model.parameters)
     engine = f"{deployment.engine}'s" if deployment.engine else "No engine's"
-    overhead_us = run.requests.step_overhead_us
+    more = f", and {duration(us)} more per step" if (us := run.requests.step_overhead_us) else ""
     facts = {
         "Model": f"{model.name}: {parameters(model.parameters)} parameters{active}, "
         f"{counted(model.layers, 'layer')}, {model.summary}.",
         "Formats": f"{deployment.weight_dtype} weights, {deployment.dtype} activations, "
         f"{deployment.kv_dtype} KV cache.",
         "Requests": f"{verdicts.requests_fact(run)}. {MODES[run.mode]}",
-        "Software": f"{engine} fixed costs are included"
-        + f", and {duration(overhead_us)} more per step" * bool(overhead_us)
-        + ".",
+        "Software": f"{engine} fixed costs are included{more}.",
         "Memory": f"{deployment.memory_fraction:.0%} of each GPU's memory may be used.",
         "Speculation": (draft := run.speculation)
         and f"Draft: {draft.draft}, with {draft.acceptance:.0%} of its tokens taken to be accepted.",
@@ -206,9 +204,8 @@ def _assumptions(comparison: Comparison) -> Section:
     facts["On every GPU"] = " ".join(shared)
     for choice in comparison.choices:
         facts[f"On {choice.gpu.label}"] = " ".join(note for note in choice.best.notes if note not in shared)
-    return Section(
-        "assumptions", "Assumptions", items=[Item(term, text) for term, text in facts.items() if text]
-    )
+    items = [Item(term, text) for term, text in facts.items() if text]
+    return Section("assumptions", "Assumptions", items=items)
 
 
 def _evidence(comparison: Comparison) -> Section:
@@ -225,19 +222,16 @@ def _evidence(comparison: Comparison) -> Section:
 
 def _grounds(choice: Choice) -> Iterator[str]:
     run, gpu = choice.best, choice.gpu
-    which = f" That applies to: {'; '.join(map(verdicts.label_of, run.weakest))}." * (
-        run.evidence != "measured"
-    )
+    weakest = "; ".join(map(verdicts.label_of, run.weakest))
+    which = "" if run.evidence == "measured" else f" That applies to: {weakest}."
     yield f"{run.evidence.capitalize()}: {verdicts.EVIDENCE[run.evidence]}.{which}"
     yield f"The 80% range is {run.low:.2f} to {run.high:.2f} times each predicted time."
     yield from verdicts.borrowings([gpu])
 
 
 def _sources(gpu: Gpu) -> Iterator[str]:
-    rated = (
-        f"{size(gpu.hbm_capacity)} at {metric(gpu.hbm_bandwidth, 'B/s')}, {metric(gpu.tensor_rate, 'FLOP/s')}"
-    )
-    yield f"{gpu.title or gpu.name}: {rated}."
+    memory = f"{size(gpu.hbm_capacity)} at {metric(gpu.hbm_bandwidth, 'B/s')}"
+    yield f"{gpu.title or gpu.name}: {memory}, {metric(gpu.tensor_rate, 'FLOP/s')}."
     for source, what in ("rated", "Rated figures"), ("measured", "Achieved rates"):
         if source in gpu.sources:
             yield f"{what}: {gpu.sources[source].rstrip('.')}."

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -75,9 +74,8 @@ def _scale(axes: Axes, ceilings: Sequence[Ceilings], trails: Sequence[Trail], he
     """Room for every point and ridge, and for the labels of the slopes and the peaks."""
     spots = [spot for trail in trails for dot in trail.dots for spot in dot.spots.values()]
     xs = [x for x, _ in spots] + [ridge * k for roofs in ceilings for ridge in roofs.ridges for k in (0.1, 5)]
-    ys = [y for _, y in spots] + [
-        peak.rated * k for roofs in ceilings for peak in roofs.peaks for k in (0.04, 1)
-    ]
+    peaks = [peak.rated for roofs in ceilings for peak in roofs.peaks]
+    ys = [y for _, y in spots] + [0.04 * min(peaks), max(peaks)]
     low, high = min(ys) / 2, max(ys)
     style.log_axis(axes.xaxis, min(xs) / 2, max(xs) * 3)
     style.log_axis(axes.yaxis, low, high * (high / low) ** (HEADROOM / (height - HEADROOM)))
@@ -104,8 +102,8 @@ def _draw_trail(axes: Axes, trail: Trail, shade: str) -> None:
     plot([last.spot], SHAPES[last.level], markersize=8.5, mec="white", mew=0.6, zorder=4)
 
 
-def _legend(trails: Sequence[Trail], shades: Mapping[str, str]) -> dict[str, Artist]:
-    legend: dict[str, Artist] = {
+def _legend(trails: Sequence[Trail], shades: Mapping[str, str]) -> style.Legend:
+    legend: style.Legend = {
         "achievable": style.key("-", style.INK),
         "rated": style.key("--", linewidth=0.9),
         "ridge point": style.key("D", markersize=3),

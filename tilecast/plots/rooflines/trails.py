@@ -104,11 +104,8 @@ def _operations(step: Step) -> Iterator[Trail]:
     major = [part.name for part in totals(_matrices(step), attrgetter("name"))[:MAX_OPERATIONS]]
 
     def name(op: Operation) -> str:
-        return (
-            op.name
-            if label_of(op.name) in major
-            else "other " * (op.group in MATRIX_GROUPS) + GROUPS[op.group]
-        )
+        pooled = "other " * (op.group in MATRIX_GROUPS) + GROUPS[op.group]
+        return op.name if label_of(op.name) in major else pooled
 
     for part in totals(step.operations, name):
         if part.flops:
