@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tilecast import InputError, attention
+from tilecast import InputError, attention, load_gpu
 from tilecast.model.simulation import simulate_launch
 from tilecast.model.simulation.dispatch import compiled
 
@@ -62,3 +62,13 @@ def test_a_call_too_large_to_simulate_is_refused():
 def test_it_compiles_where_numba_cannot_cache():
     # A function with no file gets the same refusal from numba as one in a read-only install.
     assert compiled(eval("lambda count: count + 1"))(1) == 2
+
+
+def test_a_last_level_cache_serves_misses_on_a_gpu_that_ships_without_one():
+    call = {"head_dim": 128, "q_heads": 32, "kv_heads": 8, "q_len": 1024, "kv_len": 65536}
+    call |= {"block_m": 128, "tile_order": "block-first"}
+    gpu = load_gpu("h100", {"l2_capacity": "8MiB", "llc_capacity": "1GiB", "llc_bandwidth": "6TB/s"})
+    _, simulated = both_ways(gpu=gpu, **call)
+    once_bytes = 2 * 128 * (32 * 1024 + 2 * 8 * 65536)  # Q, K and V, which the cache holds whole
+    assert simulated.traffic.hbm_read_bytes == pytest.approx(once_bytes, rel=0.02)
+    assert simulated.traffic.l2_miss_bytes > 2 * once_bytes

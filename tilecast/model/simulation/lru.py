@@ -46,7 +46,7 @@ def replay(launch: Launch, gpu: Gpu, timeline: Timeline) -> tuple[float, float]:
     home = part if gpu.has("private_l2") else tile % parts
     tile = tile[_misses(tile, part, home, size, parts, part_bytes)]
     l2_miss_bytes = float(read_bytes[tile].sum())
-    if gpu.llc_capacity and gpu.has("private_l2"):
+    if gpu.llc_capacity:
         only = np.zeros_like(tile)
         tile = tile[_misses(tile, only, only, size, 1, float(gpu.llc_capacity))]
     return l2_miss_bytes, float(read_bytes[tile].sum())
