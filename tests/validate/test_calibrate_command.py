@@ -102,3 +102,16 @@ def test_with_no_gpu_it_names_both_ways_out(no_gpu, capsys):
     assert run(["calibrate"]) == 2
     errors = capsys.readouterr().err
     assert "tilecast[gpu]" in errors and "--from" in errors
+
+
+def test_a_table_that_tilecast_wrote_for_a_gpu_file_starts_from_that_file(no_gpu, capsys):
+    Path("mine.toml").write_text('base = "h100"\nsms = 100\n')
+    assert (
+        run(
+            ["gemm", "--gpu", "mine.toml", "--m", "1..64:x2", "--n", "4096", "--k", "4096", "--format", "csv"]
+        )
+        == 0
+    )
+    Path("timings.csv").write_text(capsys.readouterr().out)
+    assert run(["calibrate", "--from", "timings.csv"]) == 0
+    assert load_gpu("mine-calibrated.toml").sms == 100

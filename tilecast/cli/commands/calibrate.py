@@ -93,7 +93,7 @@ def _rows_of_one_gpu(paths: Sequence[Path], gpu: str | None) -> tuple[list[Row],
     rows = [row for path in paths for row in read_rows(path, note)]
     if changed := next((row for row in rows if row.gpu and row.gpu.overrides), None):
         raise InputError(f"line {changed.line} sets a figure; put it in a TOML file, and give that as `gpu`")
-    named = {row.gpu.name: row.cells["gpu"].strip() for row in rows if row.gpu}
+    named = {row.gpu.name: row.gpu.file or row.gpu.name for row in rows if row.gpu}
     if len(named) > 1:
         name = load_gpu(gpu).name if gpu else None
         if name not in named:
