@@ -50,9 +50,10 @@ def _attribute(part_of: Callable[[Any], Any], name: str, result: Any) -> Any:
 
 @lru_cache(maxsize=1)
 def simulated(estimate: Estimate) -> "tuple[SimulatedLaunch, ...]":
-    from tilecast.model.simulation import simulate
+    """Each launch of the call, on its own and from a cold cache."""
+    from tilecast.model.simulation import simulate_launch
 
-    return simulate(estimate)
+    return tuple(simulate_launch(timed.launch, estimate.gpu) for timed in estimate.launches)
 
 
 def _simulated_us(estimate: Estimate) -> float:

@@ -6,7 +6,6 @@ It checks the closed forms and draws timelines. Importing it loads numba, so it 
 from dataclasses import dataclass
 
 from tilecast.hw_profiles import Gpu
-from tilecast.model.estimate import Estimate
 from tilecast.model.launch import Launch
 from tilecast.model.resources import Traffic
 from tilecast.model.simulation.dispatch import Timeline, dispatch
@@ -14,7 +13,7 @@ from tilecast.model.simulation.lru import replay
 from tilecast.model.timing.core import paced_us, time_launch
 from tilecast.model.timing.waves import WavePhase
 
-__all__ = ["SimulatedLaunch", "Timeline", "simulate", "simulate_launch", "timeline_of"]
+__all__ = ["SimulatedLaunch", "Timeline", "simulate_launch", "timeline_of"]
 
 
 @dataclass(frozen=True)
@@ -23,11 +22,6 @@ class SimulatedLaunch:
     timeline: Timeline  # counted from the end of the launch gap
     time_us: float
     traffic: Traffic  # with the reads that missed in a cold LRU cache
-
-
-def simulate(estimate: Estimate) -> tuple[SimulatedLaunch, ...]:
-    """Each launch of the call, on its own and from a cold cache."""
-    return tuple(simulate_launch(timed.launch, estimate.gpu) for timed in estimate.launches)
 
 
 def simulate_launch(launch: Launch, gpu: Gpu) -> SimulatedLaunch:
