@@ -75,7 +75,7 @@ def test_a_files_backends_pages_and_budgets_apply(edited):
         ("a100", (2048, 256), 8192),
         ("l40s", (2048, 256), 4096),
         ("h200", (8192, 1024), 8192),
-        ("mi300x", (16384, 1024), 16384),
+        ("mi300x", (8192, 1024), 16384),
     ],
 )
 def test_budgets_are_the_engines_defaults(gpu, vllm, sglang):
@@ -130,3 +130,11 @@ def test_architectures_have_known_capabilities_and_no_python_names_one():
 def test_an_unknown_impl_is_refused_for_mla_models_too(model):
     with pytest.raises(InputError, match="unknown `impl`"):
         decode(model, gpu="h200", tp=8, impl="nonsense")
+
+
+def test_inputs_that_a_step_cannot_use_are_named(gpu_file, edited):
+    assert "runs on fa3" in decode("deepseek-v3", gpu="h200", tp=8, impl="fa2").notes[-1]
+    assert "runs on" not in " ".join(decode("deepseek-v3", gpu="h200", tp=8, impl="flashmla").notes)
+    step = STEP | {"gpu": gpu_file("[host.vllm]\nlayer_us = 1")}
+    assert "My Engine.toml apply" in decode(**step, engine=edited()).notes[-1]
+    assert decode(**step, engine="vllm").notes == ()

@@ -4,9 +4,12 @@ from collections.abc import Iterator
 
 from tilecast.explain.checkpoints import checkpoint_warnings, format_notes
 from tilecast.explain.engine_memory import memory_notes, memory_warnings
+from tilecast.hw_profiles.engine import ENGINES
 from tilecast.model.launch import ceil_div
 from tilecast.model.llm import Deployment, Memory, Step
+from tilecast.model.llm.layers import IndexedAttention
 from tilecast.model.result import Result
+from tilecast.model.workloads import Attention
 from tilecast.readable import duration, listed
 from tilecast.serving import Comparison, Generation
 
@@ -14,6 +17,8 @@ from tilecast.serving import Comparison, Generation
 def notes(result: Result) -> Iterator[str]:
     if isinstance(result, Step | Memory | Generation):
         yield from _deployment_notes(result.deployment)
+    if isinstance(result, Step | Generation):
+        yield from _unused(result if isinstance(result, Step) else result.decode)
     if isinstance(result, Memory):
         yield from memory_notes(result)
     if isinstance(result, Generation):
@@ -41,6 +46,16 @@ def warnings(result: Result) -> Iterator[str]:
             unpriced = [choice.gpu.label for choice in choices if choice.best.price is None]
             if 0 < len(unpriced) < len(choices):
                 yield f"ranked by throughput per GPU, since {listed(unpriced)} came with no price"
+
+
+def _unused(step: Step) -> Iterator[str]:
+    impl, engine, gpu = step.deployment.impl, step.deployment.engine, step.deployment.gpu
+    if impl and any(isinstance(kind, IndexedAttention) for kind in step.deployment.model.attention):
+        ran = {op.estimate.impl for op in step.operations if isinstance(op.estimate.workload, Attention)}
+        if others := sorted(ran - {impl}):
+            yield f"{impl} does not serve this latent or sparse attention, which runs on {listed(others)}."
+    if engine and gpu.host and engine.name not in ENGINES:
+        yield f"The host costs in {gpu.name} are a built-in engine's, so those of {engine} apply."
 
 
 def _deployment_notes(deployment: Deployment) -> Iterator[str]:

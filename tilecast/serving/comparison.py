@@ -138,7 +138,7 @@ def _limit(best: Generation, runs: Sequence[Generation], targets: Targets) -> st
             return "memory"
         if best.batch == targets.users:
             return "the number of users"
-        return f"the limit of {best.deployment.budget.max_seqs:,} sequences"
+        return f"a step's budget of {best.deployment.budget.max_seqs:,} sequences"
     if missing := [run for run in larger if not targets.met_by(run)]:
         return _missed(missing[0], targets, with_figure=False)
     if targets.users and larger[-1].batch == best.memory.max_batch:

@@ -70,3 +70,11 @@ def test_packed_fa2_prefills_follow_timings_that_no_constant_was_fitted_to(share
                 estimate = attention(gpu=row["gpu"], impl="fa2", phase="prefill", kv_lens=lengths, **shape)
                 errors.append(abs(estimate.time_us / float(row["time_us"]) - 1))
     assert len(errors) == 50 and mean(errors) < 0.05
+
+
+@pytest.mark.parametrize(("impl", "limit"), [("fa2", 0.06), ("fa3", 0.2)])
+def test_mixed_batches_follow_timings_that_no_constant_was_fitted_to(impl, limit, request):
+    with (request.config.rootpath / "benchmarks/mixed_batches_h100.csv").open() as file:
+        rows = [(float(row.pop("time_us")), row) for row in csv.DictReader(file) if row["impl"] == impl]
+    assert len(rows) == 90
+    assert mean(abs(attention(**row).time_us / measured_us - 1) for measured_us, row in rows) < limit
