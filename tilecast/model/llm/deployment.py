@@ -22,7 +22,7 @@ from tilecast.model.schedules import OWN
 
 MAX_GPUS, NODE_GPUS = 1024, 8
 PLAIN_BUDGET = Budget.model_construct(chunk_size=8192, max_seqs=1024)  # with no engine
-PLAIN_MEMORY = EngineMemory(fraction=DEFAULTS["memory_fraction"])
+PLAIN_MEMORY = EngineMemory.model_construct(fraction=DEFAULTS["memory_fraction"])
 
 
 class Software(TypedDict, total=False):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from operator import attrgetter
 
-from tilecast.hw_profiles import Engine, Evidence
+from tilecast.hw_profiles import Engine, Evidence, Gpu
 from tilecast.model.estimate import WEAKEST_FIRST, Estimate, Workload
 from tilecast.model.llm.deployment import Deployment
 from tilecast.model.llm.footprint import Memory
@@ -24,8 +24,6 @@ from tilecast.model.workloads import Attention, Collective, Elementwise, Gemm
 EVIDENCE_SHARE = 0.1  # of the time, from which an operation's evidence counts
 CORRELATION = 0.25  # of measured operations' errors: the range then holds about 80% of the recorded steps
 ENGINE_ALL_REDUCE = KernelChoice("vllm")
-
-_predict = lru_cache(maxsize=1024)(predict)  # steps share most of their calls
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,27 +132,36 @@ class Step(Result):
 
 def time_step(deployment: Deployment, *parts: Part, in_a_row: float = 1) -> Step:
     """One of `in_a_row` like steps: the power limit acts on the whole stretch."""
-    gpu, choices = deployment.gpu, _choices(deployment.impl, deployment.engine)
+    gpu = deployment.gpu
+    estimate_of = _estimator(gpu, deployment.impl, deployment.engine)
     counts: dict[tuple[str, Group, Workload, bool], int] = defaultdict(int)
     for times, its_calls in forward_calls(deployment, parts):
         for name, group, work, repeats, stand_in in its_calls:
             counts[name, group, work, stand_in] += times * repeats
     calls, launches, free_us, host_us = [], [], 0.0, 0.0
     for (name, group, work, stand_in), count in counts.items():
-        choice = LIBRARY_DEFAULTS if stand_in else choices.get(type(work), LIBRARY_DEFAULTS)
-        just_written = group == "elementwise"
-        estimate = _predict(work, gpu, choice, just_written)  # type: ignore[arg-type]
+        estimate = estimate_of(work, group == "elementwise", stand_in)
         time_us = count * (estimate.time_us - estimate.throttle_us)
-        calls.append(
-            (name, group, count, replace(estimate, stand_in=True) if stand_in else estimate, time_us)
-        )
+        calls.append((name, group, count, estimate, time_us))
         launches.append((in_a_row * count, estimate.launches))
         free_us, host_us = free_us + time_us, host_us + count * estimate.host_us
     throttle = throttle_us(gpu, launches, in_a_row * host_us) / in_a_row
     return Step(deployment, parts, tuple(calls), free_us + throttle, throttle)
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=8)
+def _estimator(gpu: Gpu, impl: str | None, engine: Engine | None) -> Callable[..., Estimate]:
+    choices = _choices(impl, engine)
+
+    @lru_cache(maxsize=1024)  # steps share most of their calls
+    def estimate_of(work: Workload, just_written: bool, stand_in: bool) -> Estimate:
+        if stand_in:
+            return replace(predict(work, gpu, LIBRARY_DEFAULTS, just_written), stand_in=True)
+        return predict(work, gpu, choices.get(type(work), LIBRARY_DEFAULTS), just_written)
+
+    return estimate_of
+
+
 def _choices(impl: str | None, engine: Engine | None) -> dict[type, KernelChoice]:
     if impl == OWN:
         return dict.fromkeys((Attention, Gemm, Elementwise), KernelChoice(OWN))

@@ -71,7 +71,9 @@ def _spilled(
     """The bytes that one cache reads from the level behind it and writes to it, and those handed over."""
     # A line sits in its home half, and again in each other half whose SMs read it.
     halves, elsewhere = cache.halves, 1 - 1 / cache.halves
-    held = [one.bytes * (halves - (halves - 1) * elsewhere**one.visits) for one in operands]
+    held = []
+    for _, _, size, visits, _ in operands:
+        held.append(size * (halves - (halves - 1) * elsewhere**visits))
     lost = cache.evicted(sum(held))
 
     reads = writes = handed_over = 0.0
