@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 
 from tilecast.errors import InputError
 from tilecast.files import read_text
-from tilecast.model.llm import Model, load_model, model_names
+from tilecast.model.llm import Model, load_model
 from tilecast.model.llm.checkpoints.config import read_config
 from tilecast.model.llm.checkpoints.config_keys import read_tables
 from tilecast.model.llm.checkpoints.hub import fetch
+from tilecast.model.llm.checkpoints.load import CONFIG
+from tilecast.model.llm.checkpoints.presets import presets
 from tilecast.model.llm.own_decoder import MODEL_TYPES, cannot_run, own_layer
 
 DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 1e4}  # transformers' own, for all of them
@@ -54,12 +56,12 @@ def _config_of(model: Model) -> Mapping[str, Any]:
     """A `Model` made by hand, which has no source, is taken for a plain Llama."""
     if not model.source:
         return {"model_type": "llama"}
-    if not (presets := {name for name in model_names() if load_model(name).source == model.source}):
+    if not (names := {name for name, table in presets().items() if table["source"] == model.source}):
         path, (repository, _, revision) = Path(model.source), model.source.partition("@")
-        found = path if path.exists() else fetch(repository, revision or None, "config.json")
+        found = path if path.exists() else fetch(repository, revision or None, CONFIG)
         return dict(json.loads(read_text(found or path)))
     for keys in read_tables(Path(__file__).with_name("decoder_presets.toml")).values():
-        if presets & set(keys["presets"]):
+        if names & set(keys["presets"]):
             return keys | {"model_type": "llama"}
     raise InputError(f"the preset {model.name} does not state its RoPE settings; give its config.json")
 
