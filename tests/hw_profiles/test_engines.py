@@ -138,3 +138,11 @@ def test_inputs_that_a_step_cannot_use_are_named(gpu_file, edited):
     step = STEP | {"gpu": gpu_file("[host.vllm]\nlayer_us = 1")}
     assert "My Engine.toml apply" in decode(**step, engine=edited()).notes[-1]
     assert decode(**step, engine="vllm").notes == ()
+
+
+def test_tensorrt_llms_fraction_is_a_share_of_what_the_model_leaves():
+    whole, usual = (
+        tilecast.memory("llama-3.1-8b", gpu="h100", engine="trtllm", memory_fraction=share)
+        for share in (1, None)
+    )
+    assert usual.kv_space_bytes == pytest.approx(0.9 * whole.kv_space_bytes)

@@ -45,6 +45,7 @@ class Runner(Table):
 
 class EngineMemory(Table):
     fraction: Share | None = None
+    fraction_of_free: bool = False  # it is the share of what the model leaves, and not of the capacity
     reserve: Reserve | None = None  # in its place. Activations and graphs then lie outside the fraction.
     driver_bytes: Size = 0  # of the capacity that NVIDIA's driver reports, what CUDA never sees
     outside_torch_bytes: Size = 0

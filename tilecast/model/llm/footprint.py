@@ -39,7 +39,8 @@ class Memory(Result):
     @property
     def reserve_bytes(self) -> int:
         """What `memory_fraction` leaves unused."""
-        return round(self.capacity_bytes * (1 - self.deployment.memory_fraction))
+        held = self._held_bytes if self.deployment.memory_rules.fraction_of_free else 0
+        return round(max(0, self.capacity_bytes - held) * (1 - self.deployment.memory_fraction))
 
     @cached_property
     def weight_bytes(self) -> int:
@@ -137,14 +138,12 @@ class Memory(Result):
 
     @cached_property
     def _room_bytes(self) -> int:
+        return self.capacity_bytes - self.reserve_bytes - self._held_bytes
+
+    @cached_property
+    def _held_bytes(self) -> int:
         engine_bytes = self.vision_bytes + self.overhead_bytes + self.graph_bytes
-        return (
-            self.capacity_bytes
-            - self.reserve_bytes
-            - self.weight_bytes
-            - self.activation_bytes
-            - engine_bytes
-        )
+        return self.weight_bytes + self.activation_bytes + engine_bytes
 
     @cached_property
     def _cache(self) -> Cache:
