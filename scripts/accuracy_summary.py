@@ -1,24 +1,18 @@
 """Write the README's errors from the tables of docs/accuracy.md, so that the two pages agree.
 
-python scripts/accuracy_summary.py [TIMINGS.csv]
-
-Given timings of attention libraries that nothing is fitted to, it first rewrites the page's table of them.
+python scripts/accuracy_summary.py
 """
 
 import re
 import sys
 from pathlib import Path
-from statistics import mean
 
 from tilecast.files import write_text
-from tilecast.grouping import grouped
-from tilecast.tables.read import read_rows
 from tilecast.tables.write import markdown_table
 
 ROOT = Path(__file__).resolve().parents[1]
 README, PAGE = ROOT / "README.md", ROOT / "docs" / "accuracy.md"
 
-LIBRARIES = {"fa2": "FA2", "fa3": "FA3", "cudnn": "cuDNN", "flashinfer": "FlashInfer"}
 # For each GPU: who timed it and with which attention kernels, and which of the page's lines hold its errors.
 OURS = ("us", "PyTorch's FA2 and cuDNN", "(FA2|cuDNN) ", "cuBLAS GEMM, 16-bit", "(decode|prefill) step")
 SUMMARY = {
@@ -77,27 +71,9 @@ def summary(page: str) -> str:
     )
 
 
-def libraries(timings: Path) -> str:
-    def label(row) -> str:
-        phase = row.arguments["phase"]
-        ragged = "packed prefill" if phase == "prefill" else f"uneven {phase}"
-        return f"{LIBRARIES[row.arguments['impl']]} {ragged if row.cells['kv_lens'] else phase}"
-
-    table = []
-    for name, rows in sorted(grouped(read_rows(timings), label).items(), key=lambda item: item[0].lower()):
-        pairs = [(row.predict(row.gpu), row.measured["time_us"]) for row in rows]
-        errors = [100 * (estimate.time_us / time_us - 1) for estimate, time_us in pairs]
-        inside = 100 * mean(estimate.low_us <= time_us <= estimate.high_us for estimate, time_us in pairs)
-        error, bias = f"**{mean(map(abs, errors)):.1f}**", f"{mean(errors):+.1f}"
-        table.append((name, str(len(rows)), error, bias, f"{inside:.0f}"))
-    return markdown_table(("timings", "rows", "error %", "bias %", "inside the 80% range %"), table)
-
-
-def main(timings: str | None = None) -> None:
-    if timings:
-        write_section(PAGE, "libraries", libraries(Path(timings)))
+def main() -> None:
     write_section(README, "accuracy", summary(PAGE.read_text("utf-8")))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

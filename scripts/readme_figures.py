@@ -1,8 +1,8 @@
 """Make the README's answer, its errors and the pictures in docs/images again, by running the real commands.
 
-python scripts/readme_figures.py [TIMINGS.csv]
+python scripts/readme_figures.py
 
-It needs the test extra, and Chromium on PATH. accuracy_summary.py says what the timings are for.
+It needs the test extra, and Chromium on PATH.
 """
 
 import shutil
@@ -60,7 +60,7 @@ def main() -> None:
     photograph_report(chromium, IMAGES / "report.png")
     answer = f"```console\n$ tilecast {ANSWER}\n{tilecast(ANSWER)}```"
     accuracy_summary.write_section(ROOT / "README.md", "answer", answer)
-    accuracy_summary.main(*sys.argv[1:])
+    accuracy_summary.main()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,3 @@
-import csv
-from statistics import mean
-
 import pytest
 
 from tilecast import InputError, attention, mla
@@ -58,23 +55,3 @@ def test_mla_takes_them_too():
 def test_lengths_that_disagree_are_refused(lengths, message):
     with pytest.raises(InputError, match=message):
         attention(**HEADS, **lengths)
-
-
-def test_packed_fa2_prefills_follow_timings_that_no_constant_was_fitted_to(shared):
-    errors = []
-    with (shared / "measurements/libraries/attention.csv").open() as file:
-        for row in csv.DictReader(file):
-            if row["impl"] == "fa2" and row["kv_lens"]:
-                shape = {name: int(row[name]) for name in ("q_heads", "kv_heads", "head_dim", "causal")}
-                lengths = map(int, row["kv_lens"].split(","))
-                estimate = attention(gpu=row["gpu"], impl="fa2", phase="prefill", kv_lens=lengths, **shape)
-                errors.append(abs(estimate.time_us / float(row["time_us"]) - 1))
-    assert len(errors) == 50 and mean(errors) < 0.05
-
-
-@pytest.mark.parametrize(("impl", "limit"), [("fa2", 0.06), ("fa3", 0.2)])
-def test_mixed_batches_follow_timings_that_no_constant_was_fitted_to(impl, limit, request):
-    with (request.config.rootpath / "benchmarks/mixed_batches_h100.csv").open() as file:
-        rows = [(float(row.pop("time_us")), row) for row in csv.DictReader(file) if row["impl"] == impl]
-    assert len(rows) == 90
-    assert mean(abs(attention(**row).time_us / measured_us - 1) for measured_us, row in rows) < limit

@@ -87,6 +87,7 @@ IMPLS: dict[type, dict[str, Impl]] = {
 LATENT_IMPLS = {
     "fa3": Impl(mla.fa3_plans, "wgmma"),
     "flashmla": Impl(mla.flashmla_plans, "async_mma"),
+    "flashinfer": Impl(flashinfer.mla_plans, "cuda"),
     "aiter": Impl(mla.aiter_plans, "aiter_assembly"),
     "triton": Impl(mla.triton_plans),
 }

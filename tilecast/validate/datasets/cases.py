@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from tilecast.model.schedules import OWN
 from tilecast.model.workloads import Attention
 from tilecast.readable import in_microseconds
 from tilecast.tables.read import Row, read_rows
+from tilecast.tables.sweeps import overridden
 from tilecast.validate.fit.solver import Case
 
 RECORDED = Path(__file__).parents[1] / "recorded"
@@ -64,7 +66,14 @@ def published_case(row: Row, gpu: Gpu, label: str, fold: str, fitted: bool = Tru
 def _case(row: Row, gpu: Gpu) -> Case:
     label, fold = _label_and_fold(row.arguments, row.predict(gpu))
     weight = STEP_WEIGHT if "model" in row.arguments else 1.0
-    return Case(gpu.name, row.predict, row.measured["time_us"], label, fold, weight=weight)
+    if row.overrides:
+        label = f"{label.split()[0]} with {' and '.join(f'`{name}`' for name, _ in row.overrides)} set"
+    return Case(gpu.name, partial(_as_timed, row), row.measured["time_us"], label, fold, weight=weight)
+
+
+def _as_timed(row: Row, gpu: Gpu) -> Any:
+    """On the GPU as the row's `set` leaves it."""
+    return row.predict(overridden(gpu, row.overrides) if row.overrides and not gpu.overrides else gpu)
 
 
 def _label_and_fold(arguments: Mapping[str, Any], result: Any) -> tuple[str, str]:
@@ -73,11 +82,24 @@ def _label_and_fold(arguments: Mapping[str, Any], result: Any) -> tuple[str, str
         return DECODER_STEP if result.impl == OWN else f"{result.phase} step", str(arguments["model"])
     work = result.workload
     if isinstance(work, Attention):
-        return f"{result.impl} {_use(work)}", f"{work.q_heads}/{work.kv_heads}x{work.head_dim}"
+        narrow = ", fp8" if work.kv_dtype == "fp8" and result.impl != "paged" else ""
+        use = _use(work) if result.impl == "paged" else _ragged_use(work) or _use(work)
+        return f"{result.impl} {use}{narrow}", f"{work.q_heads}/{work.kv_heads}x{work.head_dim}"
     return f"{result.impl} GEMM, {work.kind}", f"{work.n}x{work.k}"
 
 
+def _ragged_use(work: Attention) -> str:
+    """Of a batch whose sequences differ in length."""
+    if len(work.sequences) == 1 or work.latent or work.window:
+        return ""
+    if work.q_len <= FEW_QUERY_TOKENS:
+        return "uneven decode"
+    return "packed prefill" if all(run.q_len == run.kv_len for run in work.sequences) else "mixed batch"
+
+
 def _use(work: Attention) -> str:
+    if work.latent:
+        return "MLA"
     if work.phase == "backward":
         return "backward"
     if work.window:

@@ -60,7 +60,10 @@ class SavedRuns:
 
 def timing_scores(rows: Sequence[Row]) -> list[Score]:
     """Today's predictions against the rows' measured times."""
-    gpus = {row.gpu.name: row.gpu for row in rows if row.gpu}
+    # A case applies its own row's `set`.
+    gpus = {
+        gpu.name: load_gpu(gpu.file or gpu.name) if gpu.overrides else gpu for row in rows if (gpu := row.gpu)
+    }
     return scores(unfitted(cases_of(rows), gpus))
 
 

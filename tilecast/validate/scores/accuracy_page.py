@@ -20,6 +20,9 @@ LEAST_ROWS = 5
 SPELLINGS = {
     r"^(naive|tiled|mma|wgmma|split-kv|unified-max|paged|gemv|flat(?:-double)?)\b": r"our `\1`",
     "^fa2": "FA2",
+    "^fa3": "FA3",
+    "^flashinfer": "FlashInfer",
+    "^flashmla MLA": "FlashMLA",
     "^cudnn": "cuDNN",
     "^cublas": "cuBLAS",
     "several query tokens": "multi-token decode",

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
-from tilecast.model.launch import Plan, ceil_div, next_power_of_two
+from tilecast.model.launch import Plan, ceil_div, next_power_of_two, round_up
 from tilecast.model.schedules.attention import fa3_scheduler, fa3_tiles, split_kv
 from tilecast.model.schedules.attention.limits import require_compiled
 from tilecast.model.schedules.attention.splits import unsplit
@@ -14,6 +14,8 @@ from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.workloads import Attention
 
 LEAST_CHUNK = 128  # keys
+MLA_TILE = 64  # rows and keys
+MLA_MAX_ROW = 576
 
 
 def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
@@ -31,6 +33,35 @@ def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
     tiles = _tiles(work.tokens * work.group // work.batch, dim)  # by the mean sequence
     chunk_keys = _chunk_keys(work, 2 * gpu.sms, tiles.block_m, choice.page_size or 1)
     yield from split_kv.chunked_plans(work, gpu, choice, "flashinfer", tiles, chunk_keys)
+
+
+def mla_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
+    """Persistent blocks take even chunks of the batch's keys, wait for one another, and merge the chunks."""
+    require_compiled("flashinfer", work, choice, max_head_dim=MLA_MAX_ROW)
+    tiles = Tiles(
+        MLA_TILE,
+        MLA_TILE,
+        384,
+        168,
+        min(gpu.smem_per_block, 2 * MLA_TILE * (3 * work.head_dim + 64)),
+        64,
+        2,
+        False,
+    )
+    paired = 2 if work.tokens * work.group // work.batch > MLA_TILE else 1  # blocks that take one chunk
+    keys = sum(
+        run.batch * ceil_div(run.q_len * work.group, paired * MLA_TILE) * run.kv_len for run in work.sequences
+    )
+    share = ceil_div(keys, max(1, gpu.sms // paired))
+    chunk_keys = next(
+        (chunk for most, chunk in ((8, 32), (16, 64), (32, 128), (64, 192)) if share <= most),
+        round_up(share, 256),
+    )
+    for main, *merge in split_kv.chunked_plans(work, gpu, choice, "flashinfer-mla", tiles, chunk_keys):
+        yield (
+            main._replace(persistent=True),
+            *(launch._replace(family="flashinfer-mla-merge") for launch in merge),
+        )
 
 
 def _chunk_keys(work: Attention, slots: int, block_m: int, page_size: int) -> int:
