@@ -45,9 +45,13 @@ class Backend(Rule):
     latent: bool = False  # it is for MLA, and for nothing else
     kv_dtype: Literal["bf16", "fp16", "fp8"] | None = None
     max_q_len: int = Field(MAX_SIZE, gt=0)
+    max_kv_len: int = Field(MAX_SIZE, gt=0)
+    max_page_size: int = Field(MAX_SIZE, gt=0)
     max_group: int = Field(MAX_SIZE, gt=0)
     head_dims: tuple[Count, ...] = ()
     windows: bool = True
+    sinks: bool = True
+    page_size: Count = Field(0, ge=0)  # no condition: this backend's pages, if they differ from the engine's
 
 
 class Fa3Build(Table):
@@ -72,6 +76,7 @@ class EngineAttention(Table):
     page_size: Count = Field(gt=0)
     kv_write: Literal["block-per-token", "streamed"] = "streamed"
     backends: tuple[Backend, ...] = ()
+    fuses_fp8_casts: bool = True  # on Blackwell, into the kernel that writes the queries
     fa3: Fa3Build = Field(default_factory=Fa3Build)
 
 

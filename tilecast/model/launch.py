@@ -81,6 +81,7 @@ class Launch(NamedTuple):
     link_bytes: float = 0.0  # sent by this GPU to its peers
     link_hops: int = 0  # exchanges that wait for one another
     link_gpus: int = 1
+    lookups: int = 0  # loads that a block waits for in turn before its first tile, such as a length or a page
 
     def on(self, blocks: tuple[Blocks, ...], operands: tuple[Operand, ...]) -> "Launch":
         """The same kernel on another grid. It is three times as quick as `_replace`."""

@@ -41,6 +41,7 @@ class Attention:
     dtype: str = "bf16"
     kv_dtype: str = "bf16"
     latent: bool = False  # MLA: V is a slice of K's row, so the cache holds K alone
+    sinks: bool = False  # a learned logit joins each softmax, which some kernels cannot do
 
     batch: int = field(init=False, repr=False)
     tokens: int = field(init=False, repr=False)  # new ones, of all sequences

@@ -70,11 +70,8 @@ def _grouped(deployment: Deployment, layer: GroupedAttention, parts: Parts, toke
     pieces = (
         [piece for part in parts for piece in _within_chunks(part, layer.chunk)] if layer.chunk else parts
     )
-    yield Call(
-        name,
-        "attention",
-        _workload(deployment, pieces, q_heads, kv_heads, dim, layer.v_dim, window=layer.window),
-    )
+    work = _workload(deployment, pieces, q_heads, kv_heads, dim, layer.v_dim, window=layer.window)
+    yield Call(name, "attention", replace(work, sinks=True) if layer.sinks else work)
     if layer.gated:
         yield one_pass(deployment, "output gate", tokens, 2 * q_heads * dim, q_heads * dim, flops=3, exps=1)
 

@@ -12,6 +12,7 @@ from tilecast.model.launch import Plan
 from tilecast.model.schedules import collectives, elementwise, moe
 from tilecast.model.schedules.attention import (
     amd,
+    blackwell,
     cudnn,
     engines,
     fa1,
@@ -56,6 +57,7 @@ IMPLS: dict[type, dict[str, Impl]] = {
         "fa4": Impl(fa4.plans, "async_mma"),
         "cudnn": Impl(cudnn.plans, "cuda"),
         "flashinfer": Impl(flashinfer.plans, "cuda"),
+        blackwell.GENERATED: Impl(blackwell.plans, "tcgen05"),
         "aiter": Impl(amd.aiter_plans, "mfma"),
         "ck": Impl(amd.ck_plans, "rocm"),
         "triton": Impl(triton.plans),
@@ -88,7 +90,8 @@ LATENT_IMPLS = {
     "fa3": Impl(mla.fa3_plans, "wgmma"),
     "flashmla": Impl(mla.flashmla_plans, "async_mma"),
     "flashinfer": Impl(flashinfer.mla_plans, "cuda"),
-    "aiter": Impl(mla.aiter_plans, "aiter_assembly"),
+    blackwell.GENERATED: Impl(blackwell.mla_plans, "tcgen05"),
+    "aiter": Impl(amd.aiter_mla_plans, "aiter_assembly"),
     "triton": Impl(mla.triton_plans),
 }
 
@@ -135,5 +138,5 @@ def _impl_name(workload: Workload, gpu: Gpu, choice: KernelChoice) -> str | None
     if not name and needs_generic_kernel(workload, gpu, choice):
         return "triton"
     if not name:
-        return engines.backend(workload, gpu, choice.engine)
+        return engines.backend(workload, gpu, choice)
     return AMD_ATTENTION_NAMES.get(name, name) if gpu.arch.vendor == "amd" else name

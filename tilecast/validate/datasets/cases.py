@@ -60,7 +60,7 @@ def folder_cases(folder: Path, **readers: Callable[[Row, Gpu], Iterable[Case]]) 
 
 
 def published_case(row: Row, gpu: Gpu, label: str, fold: str, fitted: bool = True) -> Case:
-    return Case(gpu.name, row.predict, row.measured["time_us"], label, fold, "published", fitted)
+    return Case(gpu.name, partial(_as_timed, row), row.measured["time_us"], label, fold, "published", fitted)
 
 
 def _case(row: Row, gpu: Gpu) -> Case:

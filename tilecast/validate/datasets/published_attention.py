@@ -24,11 +24,25 @@ QUIRKS = {
     "aiter-pr5415": "timing method unknown",
     "servingsim": "kernel time without gaps",
 }
+LIBRARY_QUIRKS = {
+    "fa3-figure": "read from a figure of 2024",
+    "infersim-h800": "H800, outside a graph",
+    "flashinfer-pr3039-trtllm": "kernel time without gaps",
+}
+EAGER_US = 50  # a shorter call outside a graph is timing its host
 
 
 def attention_cases(folder: Path) -> Iterator[Case]:
-    """Every usable row of the folder's attention.csv and mla.csv."""
-    return folder_cases(folder, attention=_attention, mla=_mla)
+    """Every usable row of the folder's attention.csv and mla.csv, and of the tables in its kernels/."""
+    yield from folder_cases(folder, attention=_attention, mla=_mla)
+    yield from folder_cases(
+        folder / "kernels",
+        attention_b200=_in_engine,
+        mla_b200=_in_engine,
+        mla_mi300x=_amd_mla,
+        attention_libraries=_library,
+        mla_flashinfer=_library,
+    )
 
 
 def _attention(row: Row, gpu: Gpu) -> Iterator[Case]:
@@ -55,6 +69,33 @@ def _mla(row: Row, gpu: Gpu) -> Iterator[Case]:
             return
         row = row.with_arguments(splits=OLD_TRITON_MLA_SPLITS)
     yield _case(row, gpu, f"MLA decode, {row.cells['source']}")
+
+
+def _in_engine(row: Row, gpu: Gpu) -> Iterator[Case]:
+    """GB200's rows count with B200's, at the ratings that their `set` gives."""
+    arguments = row.arguments
+    call = "MLA decode" if "latent_dim" in arguments else f"attention {arguments['phase']}"
+    yield _case(row, gpu, f"{call}, {arguments['kv_dtype']} cache, aic12-{arguments['engine']}")
+
+
+def _amd_mla(row: Row, gpu: Gpu) -> Iterator[Case]:
+    """Only AITER's own rows steer its constants. Each source timed another release of it."""
+    source = row.cells["source"]
+    if "aiter" not in source:
+        yield _case(row, gpu, f"MLA decode, {source} (another kernel than the one predicted)", fitted=False)
+    else:  # they have two head counts, so a shape leaves the fit instead
+        yield replace(_case(row, gpu, f"MLA decode, {source}"), fold=f"{row.arguments['kv_len']:09}")
+
+
+def _library(row: Row, gpu: Gpu) -> Iterator[Case]:
+    """A bare library on a GPU whose constants come from better timings, so these only check them."""
+    source, latent = row.cells["source"], "latent_dim" in row.arguments
+    if source.endswith("cutedsl") or (source.startswith("infersim") and row.measured["time_us"] < EAGER_US):
+        return
+    if latent or source.endswith("trtllm"):
+        row = row.with_arguments(impl="flashinfer" if latent else "trtllm-gen")
+    call = "MLA decode" if latent else f"attention {row.arguments['phase']}"
+    yield _case(row, gpu, f"{call}, {source} ({LIBRARY_QUIRKS[source]})", fitted=False)
 
 
 def _case(row: Row, gpu: Gpu, label: str, fitted: bool = True) -> Case:

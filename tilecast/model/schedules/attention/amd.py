@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from tilecast.hw_profiles import Gpu
 from tilecast.model.dtypes import ELEMENT_BYTES, has_tensor_cores
-from tilecast.model.launch import Blocks, Launch, Plan, Work, ceil_div
+from tilecast.model.launch import Blocks, Launch, Plan, Work, ceil_div, round_up
 from tilecast.model.schedules.attention import split_kv
 from tilecast.model.schedules.attention.limits import require_compiled
+from tilecast.model.schedules.attention.mla import MAX_ROW
 from tilecast.model.schedules.attention.splits import Grid, fa2_rule, unsplit
 from tilecast.model.schedules.attention.tiled import Tiles
 from tilecast.model.schedules.attention.tiled_backward import backward
@@ -17,6 +18,8 @@ PARTITION_KEYS = 256
 MFMA_ROWS = 32  # of the matrix instruction that prefill uses; decode's has 16
 LDS_BYTES = 64 * 1024
 ASSEMBLY_DIMS = ((128, 128), (192, 128))
+MLA_KEYS = 32  # of a step
+MLA_MOST_ROWS = 128
 
 
 def ck_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
@@ -52,6 +55,23 @@ def aiter_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Pla
         tiles = Tiles(block_m, block_n, 2 * block_m, 256, LDS_BYTES, MFMA_ROWS)
         for (main,) in split_kv.plans(work, gpu, choice, "aiter", tiles, False, unsplit):
             yield (_paired(main, work),)
+
+
+def aiter_mla_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
+    """The persistent kernel, as the engines call it: the batch's keys are dealt evenly to all the CUs."""
+    require_compiled("aiter", work, choice, fp8=True, max_head_dim=MAX_ROW)
+    block_m = min(MLA_MOST_ROWS, round_up(work.q_len * work.group, 16))
+    tiles = Tiles(block_m, MLA_KEYS, 4 * gpu.warp_size, 512, gpu.smem_per_block, max(16, block_m // 4))
+    runs = [
+        (run.batch * ceil_div(run.q_len * work.group, block_m), ceil_div(work.keys_seen(run), MLA_KEYS))
+        for run in work.sequences
+    ]
+    share = ceil_div(sum(count * steps for count, steps in runs), gpu.sms)
+    for main, *merge in split_kv.chunked_plans(work, gpu, choice, "aiter-mla", tiles, share * MLA_KEYS):
+        if not (choice.splits or choice.split_policy):  # a CU's share may span the end of a sequence
+            busy = ceil_div(round(main.step_count), share)
+            main = main._replace(blocks=(Blocks.alike(busy, main.step_count / busy),))
+        yield main, *merge
 
 
 def _has_assembly(work: Attention, gpu: Gpu, choice: KernelChoice) -> bool:

@@ -9,6 +9,7 @@ from tilecast.hw_profiles import Gpu
 from tilecast.hw_profiles.engine import Backend, Engine
 from tilecast.model.dtypes import output_bytes
 from tilecast.model.launch import Blocks, Launch, Plan, ceil_div, round_up
+from tilecast.model.schedules.attention import blackwell
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.schedules.elementwise import one_pass
 from tilecast.model.workloads import Attention, Elementwise
@@ -20,10 +21,10 @@ TOKEN_WRITE_REGS = 80  # inferred: vLLM's timings show 6, 3 and 1 resident block
 VECTOR_BYTES = 16  # a thread's load
 
 
-def backend(work: Attention, gpu: Gpu, engine: Engine | None) -> str:
+def backend(work: Attention, gpu: Gpu, choice: KernelChoice) -> str:
     """The implementation that runs when the user names none."""
-    for rule in _backends(engine, gpu) if engine else ():
-        if _takes(rule, work):
+    for rule in _backends(choice.engine, gpu) if choice.engine else ():
+        if _takes(rule, work, choice.page_size):
             return rule.impl
     return gpu.arch.latent_attention if work.latent else gpu.arch.attention
 
@@ -33,14 +34,17 @@ def _backends(engine: Engine, gpu: Gpu) -> list[Backend]:
     return [rule for rule in engine.attention.backends if rule.matches(gpu)]
 
 
-def _takes(rule: Backend, work: Attention) -> bool:
+def _takes(rule: Backend, work: Attention, page_size: int | None) -> bool:
     return (
         rule.latent == work.latent
         and rule.kv_dtype in (None, work.kv_dtype)
         and work.q_len <= rule.max_q_len
+        and work.kv_len <= rule.max_kv_len
+        and (page_size or 1) <= rule.max_page_size
         and work.group <= rule.max_group
         and (not rule.head_dims or work.head_dim in rule.head_dims)
         and (rule.windows or not work.window)
+        and (rule.sinks or not work.sinks)
     )
 
 
@@ -57,6 +61,9 @@ def whole_call(
     if casts_queries and work.kv_dtype == "fp8" != work.dtype:  # wgmma multiplies like with like
         before.append(_pass("query cast", work.q_bytes, work.q_bytes / 2))
         work = replace(work, dtype="fp8")
+    elif impl == blackwell.GENERATED:
+        passes, work = blackwell.engine_passes(engine, work)
+        before += passes
     elif impl == "fa2" and work.q_len == 1 and work.group > 1 and not work.window:
         # Its variable-length entry transposes Q and O to make rows of a KV head's query heads, which
         # takes a copy unless there is one sequence or one KV head. It then copies O to the caller.
@@ -66,8 +73,14 @@ def whole_call(
     elif impl == "fa2" and not (splits or choice.split_policy):
         splits = 1  # that entry splits no other call
 
-    for plan in plans(work, gpu, _paged(choice, engine.attention.page_size, splits)):
+    for plan in plans(work, gpu, _paged(choice, _page_size(engine, gpu, impl), splits)):
         yield *before, *plan, *after
+
+
+@lru_cache(maxsize=64)
+def _page_size(engine: Engine, gpu: Gpu, impl: str) -> int:
+    sizes = (rule.page_size for rule in _backends(engine, gpu) if rule.impl == impl and rule.page_size)
+    return next(sizes, engine.attention.page_size)
 
 
 @lru_cache(maxsize=64)

@@ -14,8 +14,6 @@ from tilecast.model.workloads import Attention
 
 MAX_ROW = 576  # DeepSeek's latent and RoPE parts, which fill the libraries' shared memory
 FLASHMLA_OVERHEAD_STEPS = 5  # what its scheduler reckons that starting on a sequence costs
-AITER_OVERHEAD_KEYS = 84.1  # the same, for each split
-AITER_MAX_SPLITS = 16
 TRITON_SPLIT_KEYS = 512
 
 
@@ -31,22 +29,6 @@ def flashmla_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[
     part_keys = tiles.block_n * ceil_div(steps + FLASHMLA_OVERHEAD_STEPS * work.batch, parts)
     for main, *rest in split_kv.chunked_plans(work, gpu, choice, "flashmla", tiles, part_keys):
         yield main._replace(persistent=True, longest_first=True), *rest
-
-
-def aiter_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
-    require_compiled("aiter", work, choice, fp8=True, max_head_dim=MAX_ROW)
-    block_m = 16 if work.q_len * work.group <= 16 else 128
-    tiles = Tiles(block_m, 32, 4 * gpu.warp_size, 512, gpu.smem_per_block, max(16, block_m // 4))
-    keys = sum(run.batch * work.keys_seen(run) for run in work.sequences) / work.batch
-
-    def splits(grid: Grid) -> int:
-        def useful(count: int) -> float:
-            blocks = grid.work_tiles * count
-            return blocks / ceil_div(blocks, grid.sms) / (keys + AITER_OVERHEAD_KEYS * count)
-
-        return max(range(1, min(AITER_MAX_SPLITS, grid.kv_blocks) + 1), key=useful)
-
-    return split_kv.plans(work, gpu, choice, "aiter-mla", tiles, True, splits)
 
 
 def triton_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
