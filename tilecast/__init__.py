@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tilecast.errors import InputError
+    from tilecast.explain.diagnosis import Diagnosis
     from tilecast.hw_profiles import Gpu, gpu_names, load_gpu
     from tilecast.model.calls import attention, collective, experts, gemm, mla, occupancy
     from tilecast.model.estimate import Estimate
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from tilecast.model.timing.occupancy import CannotLaunchError, Occupancy
     from tilecast.serving import Comparison, Generation, compare, generate
     from tilecast.tables.answers import sweep
+    from tilecast.tables.profiles import diagnose
 else:
     # Names load when first used, so that the command can handle Ctrl-C before its slow imports start.
     def __getattr__(name: str) -> object:
@@ -22,6 +24,7 @@ else:
             "model.llm",
             "serving",
             "tables.answers",
+            "tables.profiles",
         )
         for home in homes if name in __all__ else ():
             if name in (names := vars(import_module(f"tilecast.{home}"))):
@@ -37,6 +40,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CannotLaunchError",
     "Comparison",
+    "Diagnosis",
     "Estimate",
     "Generation",
     "Gpu",
@@ -49,6 +53,7 @@ __all__ = [
     "collective",
     "compare",
     "decode",
+    "diagnose",
     "experts",
     "gemm",
     "generate",

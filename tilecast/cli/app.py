@@ -24,6 +24,7 @@ COMMANDS = {
     "memory": ("predictions", "A whole model"),
     "generate": ("predictions", "A whole model"),
     "compare": ("compare", "A whole model"),
+    "diagnose": ("diagnose", "Your own profile"),
     "roofline": ("roofline", "Plots and reports"),
     "report": ("compare", "Plots and reports"),
     "predict": ("predict", "Tables and catalogues"),

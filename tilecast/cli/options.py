@@ -58,6 +58,14 @@ FormatOption = Annotated[
     str, output_option("--format", choices=FORMATS, metavar="FORMAT", help="table, json or csv.")
 ]
 OutputOption = Annotated[Path, output_option("--output", "-o", metavar="FILE", help="The file to write.")]
+SortOption = Annotated[
+    str | None,
+    output_option(metavar="KEY", help="Order by a key, smallest first; -KEY puts the largest first."),
+]
+TopOption = Annotated[
+    int | None, output_option(metavar="N", help="Keep the first N; without --sort, the best N.")
+]
+ExplainOption = Annotated[bool, output_option("--explain", help="Show the working.")]
 TitleOption = Annotated[str | None, output_option(metavar="TEXT", help="The heading.")]
 
 
@@ -66,14 +74,9 @@ class View:
     """How answers are shown. Each field is a flag."""
 
     format: FormatOption = "table"
-    sort: Annotated[
-        str | None,
-        output_option(metavar="KEY", help="Order by a key, smallest first; -KEY puts the largest first."),
-    ] = None
-    top: Annotated[
-        int | None, output_option(metavar="N", help="Keep the first N; without --sort, the best N.")
-    ] = None
-    explain: Annotated[bool, output_option("--explain", help="Show the working.")] = False
+    sort: SortOption = None
+    top: TopOption = None
+    explain: ExplainOption = False
     keep_going: Annotated[
         bool, output_option("--keep-going", help="Mark a row that cannot be answered, and answer the rest.")
     ] = False

@@ -75,6 +75,9 @@ TIME = _declare(
         "evidence", "", "Whose timings check it: measured (ours), published or extrapolated (none)."
     ),
     flops=Key("work", "FLOP", "Useful FLOPs: masked scores do not count, and backward is 2.5 times forward."),
+    tflops=Key(
+        "rate", "TFLOP/s", "Useful FLOPs over the time.", lambda one: one.flops / one.time_us / 1e6, -1
+    ),
 )
 TRAFFIC = _declare(
     "traffic",
@@ -195,6 +198,18 @@ CHOICE: Keys = {
         break_even_price=Key("break-even", "$ per hour", "This GPU's price at which the winner changes."),
     ),
     **_keys("reason"),
+}
+FINDING: Keys = {
+    "gpu": lambda one: one.gpu and one.gpu.name,
+    **_keys("op", of="measured"),
+    **_declare("measured.work", shape=Key("shape", "", "The operation's sizes and types.")),
+    **_declare("measured", calls=Key("calls", "", "Its calls. The row's times are those of them all.")),
+    **_keys("measured_time_us time_us ideal_us"),
+    **_declare(headroom_us=Key("to win", "us", "The time above the ideal, by which rows are ranked.")),
+    **_keys("error_pct"),
+    **_keys("bound impl evidence", of="prediction"),
+    **_declare(cause=Key("cause", "", "What sets its time, or why it has no prediction.")),
+    **_declare("measured", kernel=Key("kernel", "", "The full name of its longest kernel.")),
 }
 _declare(  # of a row among others, so not read from one result
     rank=Key("rank", "", "The GPU's place in `compare`."),

@@ -6,11 +6,12 @@ from itertools import chain, islice
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from tilecast.cli.render import comparisons, kernels, memory, overview, requests, steps, working
+from tilecast.cli.render import comparisons, diagnoses, kernels, memory, overview, requests, steps, working
 from tilecast.cli.render.columns import label
 from tilecast.cli.render.terminal import captured, note, progress, say, say_footnote, say_heading
 from tilecast.errors import InputError, flag, respelled
 from tilecast.explain import results
+from tilecast.explain.diagnosis import Diagnosis
 from tilecast.explain.results import Record
 from tilecast.explain.verdicts import borrowings
 from tilecast.hw_profiles import Gpu
@@ -76,6 +77,8 @@ def explained(result: Any) -> str:
     with captured() as text:
         if isinstance(result, Comparison):
             comparisons.show(records_of(result), {"": result}, [], explain=True)
+        elif isinstance(result, Diagnosis):
+            diagnoses.show(result)
         else:
             show, explain = PAGES[type(result)]
             show(result)

@@ -9,7 +9,7 @@ from tilecast.hw_profiles import Gpu
 from tilecast.hw_profiles.architectures import Capability
 from tilecast.model.estimate import Workload
 from tilecast.model.launch import Plan
-from tilecast.model.schedules import collectives, elementwise, moe
+from tilecast.model.schedules import collectives, eager, elementwise, moe
 from tilecast.model.schedules.attention import (
     amd,
     blackwell,
@@ -76,7 +76,11 @@ IMPLS: dict[type, dict[str, Impl]] = {
         **{name: Impl(partial(own_linear.plans, name)) for name in LINEAR_TILES},
         OWN: Impl(own_linear.preloading_plans),
     },
-    Elementwise: {"elementwise": Impl(elementwise.plans), OWN: Impl(own_layer_ops.plans)},
+    Elementwise: {
+        "elementwise": Impl(elementwise.plans),
+        OWN: Impl(own_layer_ops.plans),
+        **{name: Impl(plans) for name, plans in eager.PLANS.items()},
+    },
     Experts: {"aiter": Impl(moe.tuned_plans, "aiter_assembly"), "triton": Impl(moe.triton_plans)},
     Collective: {
         "nccl": Impl(collectives.nccl_plans, "cuda"),

@@ -28,7 +28,7 @@ def helper_pass(work: Elementwise, family: str = "elementwise") -> Launch:
 
 def _launch(work: Elementwise, family: str, source: Operand, auxiliary: bool) -> Launch:
     """A row that is summed belongs to one block, which walks it and then writes it. Others are cut evenly."""
-    loads = math.ceil(work.read_bytes / THREAD_BYTES) or 1
+    loads = math.ceil((work.read_bytes or work.write_bytes) / THREAD_BYTES) or 1
     if work.reduces:  # a wider row gets a wider block
         row_loads = ceil_div(loads, work.rows)
         threads = int(smaller(MAX_THREADS_PER_BLOCK, larger(THREADS, round_up(row_loads // 2, 64))))

@@ -27,7 +27,7 @@ def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
     passes = ("scale", "mask") if work.masked and (queries > 1 or work.window) else ("scale",)
     scaling = [one_pass(Elementwise(name, rows, score_bytes, score_bytes)) for name in passes]
     if work.phase == "backward":  # the forward pass kept its probabilities
-        softmax = _softmax("softmax backward", rows, keys, 2 * score_bytes, score_bytes)
+        softmax = softmax_launch("softmax backward", rows, keys, 2 * score_bytes, score_bytes)
         apart = (
             *matmul("dV = Pt dO", keys, work.v_head_dim, queries),
             *matmul("dK = dSt Q", keys, work.head_dim, queries),
@@ -36,7 +36,7 @@ def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
         chain = _chain(*first, softmax, *scaling, *matmul("dQ = dS K", queries, work.head_dim, keys))
         launches = (*chain, *apart)
     else:
-        softmax = _softmax("softmax", rows, keys, score_bytes, score_bytes)
+        softmax = softmax_launch("softmax", rows, keys, score_bytes, score_bytes)
         first = matmul("S = Q Kt", queries, keys, work.head_dim)
         launches = _chain(*first, *scaling, softmax, *matmul("O = P V", queries, work.v_head_dim, keys))
     yield tuple(
@@ -66,7 +66,7 @@ def _chain(*launches: Launch) -> Plan:
     return tuple(chained)
 
 
-def _softmax(kernel: str, rows: int, keys: int, read_bytes: float, write_bytes: float) -> Launch:
+def softmax_launch(kernel: str, rows: int, keys: int, read_bytes: float, write_bytes: float) -> Launch:
     """A warp takes a short row, padded to a power of two, and 32 warps a long one. A step is a load."""
     if keys <= WARP_ROW_LIMIT:
         padded, steps = next_power_of_two(keys), ceil_div(keys, 32)
