@@ -21,7 +21,8 @@ from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
 from tilecast.model.schedules.own.pick import CROSSOVER_ROWS, crossovers, dataflow
 from tilecast.validate.measure.card import Card
-from tilecast.validate.measure.fa3_trial import Fa3Trial, fa3_interface
+from tilecast.validate.measure.fa3_trial import Fa3Trial
+from tilecast.validate.measure.serving.flash import fa3_interface
 from tilecast.validate.measure.shapes import LAYERS
 from tilecast.validate.measure.trials import Trial, decode, gemm, prefill
 

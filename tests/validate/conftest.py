@@ -15,6 +15,7 @@ class ModelCard(card_module.Card):
 
     def __init__(self):
         self.name, self.has_kernels = "NVIDIA H200", True
+        self.libraries = ()
         self.truth, self.slowdown = load_gpu("h200"), 1.0
         self.wrong, self.timed, self.interrupt_after, self.profiled = {}, [], None, False
         self.properties = SimpleNamespace(
@@ -32,6 +33,9 @@ class ModelCard(card_module.Card):
         )
 
     versions = "NVIDIA H200; torch 2.11.0; CUDA 13.0"
+
+    def has(self, library):
+        return library == "torch" or library in self.libraries
 
     def compile_kernels(self):
         pass

@@ -98,7 +98,7 @@ def test_a_seed_fixes_the_shapes_and_a_gpu_gets_only_what_it_can_run():
 
 
 def test_a_missing_flashattention_3_is_named(monkeypatch):
-    monkeypatch.setattr(fa3_trial, "find_spec", lambda name: None)
+    monkeypatch.setattr("tilecast.validate.measure.serving.flash.find_spec", lambda name: None)
     trial = fa3_trial.Fa3Trial.of(decode("split-kv", 1, (64, 1, 128), 512), "metadata")
     with pytest.raises(InputError, match="FlashAttention-3 is not installed"):
         trial.bind("q", "k", "v")

@@ -8,6 +8,7 @@ import pytest
 from tilecast.cli.app import run
 from tilecast.validate.claims.findings import claim_trials
 from tilecast.validate.datasets.cases import RECORDED
+from tilecast.validate.measure.stopwatch import Timing
 
 
 def rows_of(path):
@@ -23,7 +24,7 @@ def test_a_run_is_saved_in_the_recorded_columns_with_its_versions(card, capsys):
     assert run(["validate", "-o", "run"]) == 0
     for table in ("attention", "gemm"):
         saved, recorded = rows_of(f"run/{table}.csv"), rows_of(RECORDED / "h100-sxm" / f"{table}.csv")
-        assert list(saved[0]) == [*recorded[0], "versions"]
+        assert [name for name in saved[0] if name != "kv_lens"] == [*recorded[0], "versions"]
         assert {(row["gpu"], row["versions"]) for row in saved} == {("h200", card.versions)}
     output = capsys.readouterr().out
     assert "batch 4, 32 heads of 128, 4,096 tokens" in output
@@ -157,7 +158,11 @@ def test_a_table_of_shapes_is_timed_as_it_stands(card, capsys):
 @pytest.mark.parametrize(
     ("table", "complaint"),
     [
-        ("q_heads,head_dim,kv_len\n8,64,512", "fa3"),
+        ("impl,q_heads,head_dim,kv_len\nfa4,8,64,512", "fa4"),
+        ("engine,q_heads,head_dim,kv_len\nsglang,8,64,512", "fa3 in vllm"),
+        ("engine,q_heads,head_dim,kv_len,splits\nvllm,8,64,512,2", "splits"),
+        ("impl,q_heads,head_dim,kv_len,kv_dtype\nfa3,8,64,512,fp8", "kv_dtype"),
+        ("impl,q_heads,head_dim,kv_len,cache\nflashinfer,8,64,512,warm", "cache"),
         ("impl,q_heads,head_dim,kv_len,cache\nfa2,8,64,512,warm", "cache"),
         ("impl,q_heads,head_dim,kv_len,splits\nfa2,8,64,512,2", "splits"),
         ("impl,q_heads,head_dim,kv_len,window\ncudnn,8,64,512,128", "window"),
@@ -172,6 +177,31 @@ def test_a_shape_that_would_be_timed_as_something_else_is_refused(card, capsys, 
     errors = capsys.readouterr().err
     assert "line 2" in errors and complaint in errors
     assert [path.name for path in Path().iterdir()] == ["shapes.csv"]
+
+
+def test_the_serving_libraries_are_timed_where_installed_and_named_where_not(card, capsys):
+    card.libraries = ("FlashAttention-3", "FlashInfer")
+    assert run(["validate", "-o", "run"]) == 0
+    output, errors = capsys.readouterr()
+    assert "Not installed, and so not timed: vLLM." in errors
+    assert all(line in output for line in ("fa3 mixed batch", "flashinfer uneven decode", "flashinfer MLA"))
+    assert "vLLM" not in {trial.library for trial in card.timed}
+    assert run(["predict", "run/attention.csv"]) == run(["predict", "run/mla.csv"]) == 0
+
+
+def test_an_engines_call_is_scored_without_the_launch_of_a_graph_of_its_own(card, capsys):
+    def time(trial):
+        estimate = trial.predict(card.truth)
+        return Timing(estimate.time_us - estimate.host_us, 0.1)
+
+    card.libraries, card.time = ("vLLM",), time
+    Path("shapes.csv").write_text(
+        'engine,q_heads,head_dim,causal,q_lens,kv_lens\nvllm,8,64,1,"2x1,30","2x90,30"'
+    )
+    assert run(["validate", "--shapes", "shapes.csv", "-o", "run", "--format", "json"]) == 0
+    [row], [line] = rows_of("run/attention.csv"), reports(capsys, "timings")
+    assert (row["impl"], row["q_lens"], row["kv_lens"]) == ("fa3", "1,1,30", "90,90,30")
+    assert line["label"] == "fa3 mixed batch, in vLLM" and line["error_pct"] < 0.1
 
 
 def test_a_card_with_no_profile_is_sent_to_calibrate(card, capsys):

@@ -119,6 +119,7 @@ def _measure(card: "Card", draft: "Draft", parent: Path, seed: int) -> list[Row]
     from tilecast.validate.fit.solver import Constant
     from tilecast.validate.measure.card import INSTALL
     from tilecast.validate.measure.logbook import Logbook
+    from tilecast.validate.measure.serving.shapes import serving_trials
     from tilecast.validate.measure.shapes import library_trials, long_trials
 
     if draft.gpu.architecture != card.architecture:
@@ -128,8 +129,12 @@ def _measure(card: "Card", draft: "Draft", parent: Path, seed: int) -> list[Row]
     for name, figure in draft.set_rated(card.name, card.rated_figures()).items():
         note(f"  the card reports {name} = {figure}")
     with keeping_rows(logbook.folder):
-        trials = library_trials(draft.gpu, seed, LIBRARY_SHAPES) + long_trials(draft.gpu)
-        logbook.time(progress(trials, "timing"))
+        trials = [
+            *library_trials(draft.gpu, seed, LIBRARY_SHAPES),
+            *serving_trials(draft.gpu, seed, LIBRARY_SHAPES // 2),
+            *long_trials(draft.gpu),
+        ]
+        logbook.time(progress(logbook.installed(trials, note), "timing"))
         if card.has_kernels:  # last, since they leave the GPU hot
             probed = card.probe(draft.gpu)
             _note_probes(probed, draft.gpu)
@@ -137,7 +142,7 @@ def _measure(card: "Card", draft: "Draft", parent: Path, seed: int) -> list[Row]
         else:
             note(f"The microbenchmarks need numba-cuda ({INSTALL}), so only the timings are fitted.")
     note(f"Saved the timings in {logbook.folder}; {len(logbook.skipped)} could not run")
-    return SavedRuns([logbook.folder]).rows("attention", "gemm")
+    return SavedRuns([logbook.folder]).rows("attention", "mla", "gemm")
 
 
 def _note_probes(probed: "Probed", gpu: Gpu) -> None:

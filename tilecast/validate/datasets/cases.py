@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tilecast.hw_profiles import Gpu
+from tilecast.hw_profiles import Gpu, load_engine
+from tilecast.model.estimate import Estimate
 from tilecast.model.schedules import OWN
 from tilecast.model.workloads import Attention
 from tilecast.readable import in_microseconds
@@ -73,7 +74,11 @@ def _case(row: Row, gpu: Gpu) -> Case:
 
 def _as_timed(row: Row, gpu: Gpu) -> Any:
     """On the GPU as the row's `set` leaves it."""
-    return row.predict(overridden(gpu, row.overrides) if row.overrides and not gpu.overrides else gpu)
+    result = row.predict(overridden(gpu, row.overrides) if row.overrides and not gpu.overrides else gpu)
+    if "spread_pct" in row.cells and isinstance(result, Estimate) and result.host_us:
+        # Our stopwatch wrote the row. It puts many calls in one graph, so none waits for a graph's launch.
+        return replace(result, time_us=result.time_us - result.host_us, host_us=0.0)
+    return result
 
 
 def _label_and_fold(arguments: Mapping[str, Any], result: Any) -> tuple[str, str]:
@@ -84,7 +89,8 @@ def _label_and_fold(arguments: Mapping[str, Any], result: Any) -> tuple[str, str
     if isinstance(work, Attention):
         narrow = ", fp8" if work.kv_dtype == "fp8" and result.impl != "paged" else ""
         use = _use(work) if result.impl == "paged" else _ragged_use(work) or _use(work)
-        return f"{result.impl} {use}{narrow}", f"{work.q_heads}/{work.kv_heads}x{work.head_dim}"
+        engine = f", in {its.title}" if (its := load_engine(arguments.get("engine"))) else ""
+        return f"{result.impl} {use}{narrow}{engine}", f"{work.q_heads}/{work.kv_heads}x{work.head_dim}"
     return f"{result.impl} GEMM, {work.kind}", f"{work.n}x{work.k}"
 
 

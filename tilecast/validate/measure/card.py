@@ -13,11 +13,13 @@ from tilecast.hw_profiles import Gpu, load_gpu
 from tilecast.hw_profiles.architectures import ARCHITECTURES
 from tilecast.validate.measure.microbenchmarks import Probed, probe
 from tilecast.validate.measure.nsight import Counters, read_counters
+from tilecast.validate.measure.serving.trials import is_installed
 from tilecast.validate.measure.stopwatch import Stopwatch, Tensor, Timing
 from tilecast.validate.measure.trace import Launched, trace
 from tilecast.validate.measure.trials import Trial
 
 INSTALL = "pip install 'tilecast[gpu]'"
+OPTIONAL_PACKAGES = ("numba-cuda", "flash-attn-3", "fa3-fwd", "flashinfer-python", "vllm")
 
 
 class NoGpuError(InputError):
@@ -43,17 +45,23 @@ class Card:
     def versions(self) -> str:
         import torch
 
-        installed = {(package.name or "").lower(): package.version for package in metadata.distributions()}
+        installed = {
+            (package.name or "").lower().replace("_", "-"): package.version
+            for package in metadata.distributions()
+        }
         major, rest = divmod(torch.backends.cudnn.version() or 0, 10000)
         versions = {
             "torch": torch.__version__,
             "CUDA": torch.version.cuda,
             "cuDNN": f"{major}.{rest // 100}",
             "cuBLAS": installed.get("nvidia-cublas") or installed.get("nvidia-cublas-cu12"),
-            "numba-cuda": installed.get("numba-cuda"),
+            **{package: installed.get(package) for package in OPTIONAL_PACKAGES},
             "tilecast": __version__,
         }
         return "; ".join([self.name, *(f"{name} {version}" for name, version in versions.items() if version)])
+
+    def has(self, library: str) -> bool:
+        return is_installed(library)
 
     def profile(self) -> Gpu | None:
         """The built-in profile of this card, if it has one."""

@@ -1,25 +1,13 @@
-"""The trial that runs FlashAttention-3, which does not come with torch."""
+"""FlashAttention-3 on one of our kernels' trials, for the papers' claims and the benchmarks."""
 
 from dataclasses import dataclass, replace
-from importlib import import_module
-from importlib.util import find_spec
-from types import ModuleType
 from typing import Literal, Self
 
-from tilecast.errors import InputError
+from tilecast.validate.measure.serving.flash import fa3_interface
 from tilecast.validate.measure.stopwatch import Call, Tensor
 from tilecast.validate.measure.trials import AttentionTrial
 
-MODULES = ("flash_attn_interface", "fa3_fwd_interface")  # of its authors' build, and of the `fa3-fwd` wheel
-
 Given = Literal["", "lengths", "metadata"]
-
-
-def fa3_interface() -> ModuleType:
-    for name in MODULES:
-        if find_spec(name):
-            return import_module(name)
-    raise InputError("FlashAttention-3 is not installed; build it from its source, or pip install fa3-fwd")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,10 +22,6 @@ class Fa3Trial(AttentionTrial):
     @classmethod
     def of(cls, trial: AttentionTrial, given: Given = "") -> Self:
         return cls(**vars(replace(trial, impl="fa3")), given=given)
-
-    @property
-    def is_own(self) -> bool:
-        return False
 
     def bind(self, *inputs: Tensor) -> Call:
         fa3, (q, k, v) = fa3_interface(), inputs

@@ -66,6 +66,18 @@ def cudnn(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
         return scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True).transpose(1, 2)
 
 
+def cudnn_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Call:
+    """Runs the forward pass now, and returns the call that makes the backward pass alone."""
+    import torch
+
+    grad, q, k, v = (x.transpose(1, 2) for x in (grad, q, k, v))
+    forward = torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal)
+    out, log_sum_exp, *lengths, seed, offset, _ = forward
+    return lambda: torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
+        grad, q, k, v, out, log_sum_exp, seed, offset, None, *lengths, 0.0, causal
+    )
+
+
 def unfused(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Matmul, scale, softmax, matmul. Takes [batch, heads, length, head_dim], which needs no copies."""
     scores = (q @ k.mT) * q.shape[-1] ** -0.5

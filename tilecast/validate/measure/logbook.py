@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -38,12 +38,19 @@ class Logbook:
         self.skipped: dict[Trial, str] = {}  # with the reason
         self._tables: dict[str, dict[Trial, dict[str, Any]]] = defaultdict(dict)
 
+    def installed(self, trials: Sequence[Trial], note: Callable[[str], None]) -> list[Trial]:
+        """Those whose library is installed. `note` hears of the other libraries."""
+        missing = [name for name in dict.fromkeys(one.library for one in trials) if not self.card.has(name)]
+        if missing:
+            note(f"Not installed, and so not timed: {', '.join(missing)}.")
+        return [trial for trial in trials if trial.library not in missing]
+
     def timings(self, trials: Iterable[Trial]) -> Iterator[tuple[Trial, Timing]]:
         """A trial that this card cannot run, say for lack of memory, is skipped."""
         for trial in trials:
             try:
                 yield trial, self.card.time(trial)
-            except (RuntimeError, InputError) as error:
+            except (RuntimeError, ValueError, ImportError, InputError) as error:
                 self.skipped[trial] = str(error).partition("\n")[0]
 
     def time(self, trials: Iterable[Trial], table: str = "") -> None:

@@ -9,6 +9,7 @@ from tilecast.validate.claims.findings import claim_trials
 from tilecast.validate.measure.card import INSTALL
 from tilecast.validate.measure.checks import awkward_trials, check, verdicts
 from tilecast.validate.measure.logbook import Logbook
+from tilecast.validate.measure.serving.shapes import serving_trials
 from tilecast.validate.measure.shapes import library_trials, own_trials
 from tilecast.validate.measure.trials import Trial
 from tilecast.validate.scores.counters import counter_trials
@@ -52,10 +53,14 @@ class Run:
 
     def _timings(self) -> None:
         card = self.logbook.card
-        sample = own_trials(self.gpu, self.seed, OWN_SHAPES) + library_trials(
-            self.gpu, self.seed, LIBRARY_SHAPES
-        )
-        trials = [trial for trial in self.shapes or sample if card.has_kernels or not trial.is_own]
+        wanted = self.shapes or [
+            *own_trials(self.gpu, self.seed, OWN_SHAPES),
+            *library_trials(self.gpu, self.seed, LIBRARY_SHAPES),
+            *serving_trials(self.gpu, self.seed, LIBRARY_SHAPES),
+        ]
+        trials = [
+            one for one in self.logbook.installed(wanted, self.note) if card.has_kernels or not one.is_own
+        ]
         if own := {trial.impl for trial in trials if trial.is_own}:
             awkward = [trial for trial in awkward_trials() if trial.impl in own]
             to_check = [*awkward, *(trial for trial in trials if trial.is_own)]

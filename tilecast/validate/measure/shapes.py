@@ -105,6 +105,7 @@ def library_trials(gpu: Gpu, seed: int, each: int) -> list[Trial]:
         (1, partial(sample.prefill, "fa2", "backward")),
         (1, partial(sample.decode, "cudnn")),
         (1, partial(sample.prefill, "cudnn")),
+        (1, partial(sample.prefill, "cudnn", "backward")),
         (1, sample.unfused),
         (3, partial(sample.gemm, "cublas")),
         (1, partial(sample.gemm, "cublas", dtype="fp8")),

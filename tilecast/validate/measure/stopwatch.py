@@ -25,6 +25,12 @@ ALIGNMENT_BYTES = 512  # as torch's allocator aligns, so that libraries pick the
 TORCH_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp8": "float8_e4m3fn"}
 
 
+def torch_dtype(dtype: str) -> Any:
+    import torch
+
+    return getattr(torch, TORCH_DTYPES[dtype])
+
+
 class Draw(Protocol):
     """Gives a fresh contiguous tensor of normal random numbers."""
 
@@ -81,7 +87,7 @@ class Pool:
     def _refill(self, dtype: str, count: int) -> None:
         import torch
 
-        kind = getattr(torch, TORCH_DTYPES[dtype])
+        kind = torch_dtype(dtype)
         count = max(count, self.size_bytes // kind.itemsize)
         numbers = torch.empty(count, dtype=kind, device=self._device)
         for part in numbers.split(2**27):  # torch has no randn in fp8, and a whole copy might not fit

@@ -6,11 +6,17 @@ from pathlib import Path
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
 from tilecast.model.schedules.own.tiles import ATTENTION_TILES, LINEAR_TILES
+from tilecast.model.workloads import Attention
 from tilecast.tables.read import Row, open_table
+from tilecast.validate.measure.serving.trials import BatchTrial, MlaTrial, ServingTrial
 from tilecast.validate.measure.shapes import TUNING
 from tilecast.validate.measure.trials import LIBRARIES, AttentionTrial, GemmTrial, Trial
 
-KINDS: dict[str, type[Trial]] = {"q_heads": AttentionTrial, "m": GemmTrial}  # by marker column
+KINDS: dict[str, type[Trial]] = {
+    "q_heads": AttentionTrial,
+    "latent_dim": MlaTrial,
+    "m": GemmTrial,
+}  # by marker column
 TIMEABLE = (*LIBRARIES, *ATTENTION_TILES, *LINEAR_TILES)
 
 
@@ -31,9 +37,17 @@ def _trial(row: Row, gpu: Gpu) -> Trial:
     if row.error:
         raise row.error
     if not (kind := KINDS.get(row.kind.marker)):
-        raise InputError("only a table of attention or GEMM can be timed")
+        raise InputError("only a table of attention or GEMM, MLA included, can be timed")
     estimate = row.predict(gpu)
-    work, names = estimate.workload, {field.name for field in fields(kind)}
+    work = estimate.workload
+    if isinstance(work, Attention) and (
+        work.latent
+        or estimate.impl in ("fa3", "flashinfer")
+        or len(work.sequences) > 1
+        or "engine" in row.arguments
+    ):
+        return _serving_trial(row, estimate.impl, work)
+    names = {field.name for field in fields(kind)}
     if estimate.impl not in TIMEABLE:
         raise InputError(f"`impl`: torch cannot run {estimate.impl}; choose from {', '.join(TIMEABLE)}")
     settled = {**row.arguments, **row.kind.settled(estimate), "impl": estimate.impl, "dtype": work.dtype}
@@ -49,6 +63,38 @@ def _trial(row: Row, gpu: Gpu) -> Trial:
     return trial
 
 
+def _serving_trial(row: Row, impl: str, work: Attention) -> ServingTrial:
+    kind = MlaTrial if work.latent else BatchTrial
+    names, engine = {field.name for field in fields(kind)}, row.arguments.get("engine")
+    if (engine, impl) not in kind.plans:
+        able = (f"{impl} in {engine}" if engine else impl for engine, impl in kind.plans)
+        raise InputError(f"`impl`: {impl} cannot be timed on this row; choose from {', '.join(able)}")
+    settled = {name: getattr(work, name) for name in ("phase", "dtype", "kv_dtype", "kv_heads")}
+    given = {**settled, **row.arguments, "impl": impl}
+    if len(work.sequences) == 1:
+        given |= {**work.sequences[0]._asdict(), "q_lens": None, "kv_lens": None}
+    given |= {name: tuple(given[name]) for name in ("q_lens", "kv_lens") if given.get(name)}
+    trial = kind(**{name: value for name, value in given.items() if name in names})
+
+    ragged_queries = work.tokens < work.batch * work.q_len
+    unsplit = impl == "fa2" and trial.splits == 1  # as its entry for uneven batches always is
+    narrow_cache = (impl == "flashinfer" and not work.latent) or (
+        engine and (impl, work.latent) != ("fa3", True)
+    )
+    ignored = {name: name not in names and value != "cold" for name, value in row.arguments.items()} | {
+        "phase": work.phase == "backward",
+        "splits": trial.splits and (engine or impl != "fa3") and not unsplit,
+        "page_size": trial.page_size and impl == "fa2",
+        "dtype": work.dtype == "fp8" and (engine or impl != "fa3"),
+        "kv_dtype": work.kv_dtype != work.dtype and not (narrow_cache and work.kv_dtype == "fp8"),
+        "v_head_dim": work.v_head_dim != work.head_dim and not work.latent and (engine or impl == "fa2"),
+        "q_lens": ragged_queries and impl == "flashmla",
+    }
+    if beyond := [name for name, is_ignored in ignored.items() if is_ignored]:
+        raise InputError(f"`{beyond[0]}`: {impl} cannot be timed with this value")
+    return trial
+
+
 def _beyond_torch(trial: Trial) -> list[str]:
     """The fields that the call would ignore."""
     if not isinstance(trial, AttentionTrial):
@@ -58,7 +104,7 @@ def _beyond_torch(trial: Trial) -> list[str]:
     ignored = {name: getattr(trial, name) and not trial.is_own for name in TUNING} | {
         "block_m": bool(trial.block_m or trial.block_n) and not (trial.is_own and trial.tiles),
         "dtype": trial.dtype not in ("bf16", "fp16"),
-        "phase": trial.phase == "backward" and impl != "fa2",
+        "phase": trial.phase == "backward" and impl not in ("fa2", "cudnn"),
         "window": trial.window and impl != "fa2",
         "causal": (masked and impl == "unfused")
         or (trial.causal and impl == "cudnn" and trial.q_len < trial.kv_len),

@@ -12,7 +12,7 @@ from tilecast.model.workloads import Gemm
 from tilecast.validate.measure import library
 from tilecast.validate.measure.stopwatch import Call, Draw, Tensor
 
-LIBRARIES = ("fa2", "cudnn", "unfused", "cublas")
+LIBRARIES = ("fa2", "fa3", "flashinfer", "flashmla", "cudnn", "unfused", "cublas")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +55,11 @@ class Trial:
     def with_library(self) -> Self:
         """The same work, done by the library."""
         return replace(self, impl=self.library_impl, block_m=None, block_n=None)
+
+    @property
+    def library(self) -> str:
+        """What must be installed to run it, beside our own kernels."""
+        return "torch"
 
     @property
     def is_own(self) -> bool:
@@ -102,6 +107,8 @@ class AttentionTrial(Trial):
 
     def bind(self, *inputs: Tensor) -> Call:
         q, k, v, *gradient = inputs
+        if gradient and self.impl == "cudnn":
+            return library.cudnn_backward(gradient[0], q, k, v, self.causal)
         if gradient:
             return library.fa2_backward(gradient[0], q, k, v, self.causal, self.window)
         if self.impl == "fa2" and self.splits == 1:

@@ -1,0 +1,1 @@
+"""Trials of the attention that serving runs: FlashAttention-3, FlashInfer and vLLM's own builds."""
