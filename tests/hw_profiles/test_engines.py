@@ -94,7 +94,7 @@ def test_budgets_are_the_engines_defaults(gpu, vllm, sglang):
         ("layer_us.*", "", "host.layer_us: Field required"),
         (r"\{ chunk_size.*", "", "the last one must have no condition"),
         ('"fa3-vllm"', '"gemm"', "unknown build"),
-        ("format_version = 1", "format_version = 2", "upgrade it"),
+        ("format_version = 1", "format_version = 3", "upgrade it"),
         (r"backends = \[", 'backends = [{impl = "fa9"},', "unknown `impl` 'fa9'"),
     ],
 )

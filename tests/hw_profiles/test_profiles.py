@@ -138,7 +138,7 @@ def test_a_profile_changes_one_kernel_constant_and_keeps_the_rest(profile):
         ('base = "h100"\n[kernels.fa22]\noverlap = 0.5', "did you mean fa2"),
         ('base = "h100"\nmeasured = 3', "must be a table"),
         ('base = "h101"', "did you mean h100"),
-        ('base = "h100"\nformat_version = 2', "upgrade"),
+        ('base = "h100"\nformat_version = 3', "upgrade"),
         ("sms = 4", "add architecture, clock"),
         ("sms = ", "mine.toml: Invalid value"),
         ("a = " + "[" * 5000, "nested too deeply"),

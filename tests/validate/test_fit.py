@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -9,12 +10,16 @@ from tilecast.validate.scores.accuracy import ranges, scores
 
 H100 = {"h100-sxm": load_gpu("h100")}
 HBM = Constant(("h100-sxm",), "", "hbm_efficiency")
-LATENCY = Constant(("h100-sxm",), "fa2-split", "block_latency_us")
+LATENCY = Constant(("h100-sxm",), "fa2-split", "block_cycles")
 UNUSED = Constant(("h100-sxm",), "cudnn", "overlap")
 
 
 def decode(gpu, kv_heads, kv_len):
     return attention(gpu=gpu, impl="fa2", q_heads=32, kv_heads=kv_heads, head_dim=128, kv_len=kv_len)
+
+
+def priors(*constants):
+    return {constant: constant.prior for constant in constants}
 
 
 def timed_on(gpu, slowdown=lambda kv_heads: 1):
@@ -31,22 +36,30 @@ def timed_on(gpu, slowdown=lambda kv_heads: 1):
 
 
 def test_a_fit_recovers_the_constants_and_leaves_alone_those_with_no_data():
-    truth = {HBM: 0.7, LATENCY: 5.0}
-    result = fit(timed_on(with_values(H100, truth)["h100-sxm"]), H100, [HBM, LATENCY, UNUSED])
+    truth = {HBM: 0.7, LATENCY: 9000.0}
+    result = fit(timed_on(with_values(H100, truth)["h100-sxm"]), H100, priors(HBM, LATENCY, UNUSED))
     assert result.values == pytest.approx(truth, rel=0.02)
 
 
 def test_a_fit_stays_within_physical_bounds():
-    result = fit(timed_on(load_gpu("h100", {"hbm_bandwidth": "2x"})), H100, [HBM])
+    result = fit(timed_on(load_gpu("h100", {"hbm_bandwidth": "2x"})), H100, priors(HBM))
     assert 0.99 < result.values[HBM] <= 1
 
 
-def test_a_held_out_prediction_owes_nothing_to_its_own_fold():
-    cases = timed_on(H100["h100-sxm"], lambda kv_heads: 1.3 if kv_heads == 8 else 1)
-    result = fit(cases, H100, [HBM, LATENCY])
-    for case, (_, held_out_us, _) in zip(cases, result.scored, strict=True):
-        if case.fold == "8":
-            assert held_out_us == pytest.approx(case.measured_us / 1.3, rel=0.002)
+def test_a_held_out_prediction_owes_nothing_to_its_own_fold_or_to_the_shipped_constants():
+    def held_out_us(gpus, slowdown):
+        cases = timed_on(H100["h100-sxm"], lambda kv_heads: slowdown if kv_heads == 8 else 1)
+        scored = fit(cases, gpus, priors(HBM, LATENCY)).scored
+        return [row.held_out_us for row in scored if row.case.fold == "8"]
+
+    assert held_out_us(H100, 1) == held_out_us(with_values(H100, {HBM: 0.5, LATENCY: 7e3}), 1.3)
+
+
+def test_a_family_with_no_training_rows_is_predicted_from_its_priors():
+    cases = [replace(case, fold="all") for case in timed_on(H100["h100-sxm"])]
+    guessed = with_values(H100, priors(HBM, LATENCY))["h100-sxm"]
+    for case, held_out_us, _ in fit(cases, H100, priors(HBM, LATENCY)).scored:
+        assert held_out_us == case.predict(guessed).time_us != pytest.approx(case.measured_us, rel=1e-3)
 
 
 def test_scores_and_ranges():

@@ -22,18 +22,22 @@ class Table(BaseModel):
         return keys
 
 
-def _within(low: float, high: float, meaning: str, default: Any = ...) -> Any:
-    return Field(default, ge=low, le=high, description=meaning)
+def _within(low: float, high: float, meaning: str, default: Any = ..., prior: float | None = None) -> Any:
+    """`prior` is a round guess at any kernel or GPU, from which every refit starts. Else the default is."""
+    extra = {"prior": default if prior is None else prior}
+    return Field(default, ge=low, le=high, description=meaning, json_schema_extra=extra)
 
 
 class Measured(Table):
     """What a GPU achieves. Rates are fractions of rated ones, so they move with an override."""
 
-    hbm_efficiency: float = _within(0.3, 1, "streaming reads over rated HBM bandwidth")
-    l2_efficiency: float = _within(0.1, 1, "L2 reads by all SMs at once over rated L2 bandwidth")
+    hbm_efficiency: float = _within(0.3, 1, "streaming reads over rated HBM bandwidth", prior=0.9)
+    l2_efficiency: float = _within(0.1, 1, "L2 reads by all SMs at once over rated L2 bandwidth", prior=0.6)
     llc_efficiency: float = _within(0.1, 1, "reads over the last-level cache's rated bandwidth", 0.5)
-    tensor_efficiency: float = _within(0.2, 1, "share of the rated tensor rate that power allows in a burst")
-    sustained_efficiency: float = _within(0.2, 1, "the same, under a load that lasts")
+    tensor_efficiency: float = _within(
+        0.2, 1, "share of the rated tensor rate that power allows in a burst", prior=0.9
+    )
+    sustained_efficiency: float = _within(0.2, 1, "the same, under a load that lasts", prior=0.7)
     burst_ms: float = _within(0.5, 100, "the longest call that the power limit spares when repeated", 3.0)
     hbm_power_share: float = _within(0, 1, "power of HBM at full rate over that of the tensor cores", 0.4)
     vector_power_share: float = _within(0, 1, "the same for CUDA cores that are busy", 0.2)
@@ -43,33 +47,34 @@ class Measured(Table):
 
 
 class KernelConstants(Table):
-    """How well one kernel family uses one architecture. A family fits only those that its file lists."""
+    """How well one kernel family uses a GPU. A family fits only those that its file lists.
 
-    tensor_efficiency: float = _within(
-        0.1, 1, "share of an SM's tensor rate that its instructions reach", 1.0
-    )
-    vector_efficiency: float = _within(0.05, 1, "the same for exponentials and CUDA-core arithmetic", 1.0)
-    sram_efficiency: float = _within(0.2, 1, "the same for shared memory", 1.0)
-    hbm_efficiency: float = _within(0.2, 1, "share of the GPU's streaming rate that its accesses reach", 1.0)
-    page_miss_loss: float = _within(0, 0.5, "HBM rate lost when runs are far shorter than a DRAM page", 0.0)
-    fetch_efficiency: float = _within(0.05, 1, "share of an SM's L2 port that one block can fill", 1.0)
-    overlap: float = _within(0, 1, "share of the less busy pipes' time hidden behind the busiest", 1.0)
-    step_latency_us: float = _within(0, 5, "stalls in a main-loop step, which only another block fills", 0.0)
-    mask_cycles: float = _within(0, 1, "SM cycles that masking adds to each score of a tile", 0.0)
-    refetch_us: float = _within(0, 50, "fetching a block's code when it overflows the instruction cache", 0.0)
-    block_latency_us: float = _within(0, 20, "a block's prologue and epilogue", 0.0)
-    launch_overlap: float = _within(0, 1, "share of the launch gap that an early start hides", 0.0)
-    setup_us: float = _within(0, 100, "paid once a launch, beyond the GPU's launch gap", 0.0)
-    link_efficiency: float = _within(0.1, 1, "share of the rated link bandwidth that carries data", 1.0)
-    hop_latency_us: float = _within(0, 50, "one exchange between GPUs", 0.0)
+    Waiting for memory is not among them: that follows from the GPU's own two latencies.
+    """
+
+    tensor_efficiency: float = _within(0.1, 1, "share of an SM's tensor rate that it reaches", 1.0, 0.8)
+    vector_efficiency: float = _within(0.05, 1, "the same for exponentials and CUDA cores", 1.0, 0.7)
+    sram_efficiency: float = _within(0.2, 1, "the same for shared memory", 1.0, 0.8)
+    hbm_efficiency: float = _within(0.2, 1, "share of the GPU's streaming rate that it reaches", 1.0, 0.9)
+    page_miss_loss: float = _within(0, 0.5, "HBM rate lost on runs far shorter than a DRAM page", 0.0, 0.1)
+    fetch_efficiency: float = _within(0.05, 1, "share of an SM's L2 port that one block can fill", 1.0, 0.5)
+    overlap: float = _within(0, 1, "share of the less busy pipes' time hidden behind the busiest", 1.0, 0.7)
+    step_cycles: float = _within(0, 2e4, "a step's chain of instructions that wait for one another", 0.0, 1e3)
+    block_cycles: float = _within(0, 8e4, "the same, in a block's prologue and epilogue", 0.0, 2e3)
+    mask_cycles: float = _within(0, 1, "SM cycles that masking adds to each score of a tile", 0.0, 0.05)
+    code_fetches: float = _within(0, 3e3, "trips to L2 for code that overflows the SM's cache", 0.0, 100)
+    launch_overlap: float = _within(0, 1, "share of the launch gap that an early start hides", 0.0, 0.5)
+    setup_us: float = _within(0, 100, "paid once a launch, beyond the GPU's launch gap", 0.0, 3)
+    link_efficiency: float = _within(0.1, 1, "share of the rated link bandwidth that carries data", 1.0, 0.6)
+    hop_latency_us: float = _within(0, 50, "one exchange between GPUs", 0.0, 2)
 
 
 class HostCosts(Table):
     """Time that an engine's host keeps the GPU waiting, beyond the GPU's own launch gap."""
 
-    layer_us: float | None = _within(0, 120, "in a step, for each layer", None)
-    sequence_us: float | None = _within(0, 120, "in a step, for each sequence", None)
-    graph_launch_us: float | None = _within(0, 120, "launching a lone attention call's graph", None)
+    layer_us: float | None = _within(0, 120, "in a step, for each layer", None, 10)
+    sequence_us: float | None = _within(0, 120, "in a step, for each sequence", None, 20)
+    graph_launch_us: float | None = _within(0, 120, "launching a lone attention call's graph", None, 2)
 
 
 class Accuracy(Table):
@@ -78,3 +83,6 @@ class Accuracy(Table):
     evidence: Evidence
     low: float = Field(gt=0, le=1)
     high: float = Field(ge=1)
+    # Attention's timings vouch only for the libraries and head dims that they ran.
+    impls: tuple[str, ...] = ()
+    head_dims: tuple[int, ...] = ()

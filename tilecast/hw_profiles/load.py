@@ -10,9 +10,8 @@ from typing import Any
 from tilecast.errors import InputError, unknown
 from tilecast.hw_profiles import families
 from tilecast.hw_profiles.architectures import ARCHITECTURES
-from tilecast.hw_profiles.constants import KernelConstants
-from tilecast.hw_profiles.engine import builtin_engine
-from tilecast.hw_profiles.figures import DIMENSIONS, RATED, amend, override, table_in
+from tilecast.hw_profiles.figures import DIMENSIONS, RATED, amend, override
+from tilecast.hw_profiles.migration import with_kernel_tables
 from tilecast.hw_profiles.reading import checked, is_path, read_profile
 from tilecast.hw_profiles.schema import CHIP_RATES, Gpu
 
@@ -35,13 +34,6 @@ _ALIASES = {
 }
 _BRANDS = {"nvidia", "amd", "geforce", "instinct", "radeon", "oam"}
 _DATASHEET = ("architecture", "sms", "clock", "hbm_capacity", "hbm_bandwidth")
-# The first release's kernel families for host time, and whose cost each now is.
-HOST_FAMILIES = {
-    "step-layer": ("layer_us", ("vllm", "sglang")),
-    "step-sequence": ("sequence_us", ("vllm", "sglang")),
-    "vllm-replay": ("graph_launch_us", ("vllm",)),
-    "sglang-replay": ("graph_launch_us", ("sglang",)),
-}
 
 GpuLike = Gpu | str | Path
 
@@ -102,20 +94,8 @@ def _from_keys(path: Path, keys: dict[str, Any]) -> Gpu:
         base = checked(Gpu, dict(base) | {"kernels": families.kernel_constants(keys["architecture"])})
     lender = "" if "measured" in keys else base.name
     blank = {"title": "", "sources": {}, "accuracy": {}, "borrowed_from": lender}
-    return amend(_with_host_families(base, keys), blank | keys)
-
-
-def _with_host_families(gpu: Gpu, keys: dict[str, Any]) -> Gpu:
-    """Move the tables in which the first release kept host costs from `keys` to the GPU's `host`."""
-    kernels = table_in(keys, "kernels")
-    for family in HOST_FAMILIES.keys() & kernels.keys():
-        (cost, engines), constants = HOST_FAMILIES[family], checked(KernelConstants, kernels.pop(family))
-        for name in engines:
-            # Only these two constants moved a launch that did no work.
-            given = "setup_us" in constants.model_fields_set
-            setup_us = constants.setup_us if given else builtin_engine(name).host_us(gpu, cost)
-            gpu = amend(gpu, {"host": {name: {cost: setup_us + constants.block_latency_us}}})
-    return gpu
+    figures = {key: value for key, value in keys.items() if key != "kernels"}
+    return with_kernel_tables(amend(base, blank | figures), keys)
 
 
 def _base_of(keys: Mapping[str, Any]) -> Gpu:

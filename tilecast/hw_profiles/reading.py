@@ -11,7 +11,7 @@ from tilecast.errors import InputError
 from tilecast.files import read_text
 from tilecast.hw_profiles.constants import Table
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # every earlier one is read too
 
 Profile = TypeVar("Profile", bound=Table)
 
@@ -24,9 +24,9 @@ def read_profile(path: Path, build: Callable[[dict[str, Any]], Profile]) -> Prof
     text = read_text(path)
     try:
         keys = tomllib.loads(text)
-        if (version := keys.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        if (version := keys.pop("format_version", FORMAT_VERSION)) not in range(1, FORMAT_VERSION + 1):
             raise InputError(
-                f"format_version is {version!r}, but this tilecast reads {FORMAT_VERSION}; upgrade it"
+                f"format_version is {version!r}, but this tilecast reads up to {FORMAT_VERSION}; upgrade it"
             )
         return build(keys)
     except (InputError, tomllib.TOMLDecodeError) as error:
@@ -35,11 +35,11 @@ def read_profile(path: Path, build: Callable[[dict[str, Any]], Profile]) -> Prof
         raise InputError(f"{path}: values are nested too deeply for a profile") from None
 
 
-def checked(schema: type[Profile], fields: Mapping[str, Any]) -> Profile:
+def checked(schema: type[Profile], fields: Mapping[str, Any], *within: str) -> Profile:
     try:
         return schema.model_validate(fields)
     except ValidationError as invalid:
         error = invalid.errors()[0]
     cause = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
-    cause, key = cause.replace("greater than 0", "positive"), ".".join(map(str, error["loc"]))
+    cause, key = cause.replace("greater than 0", "positive"), ".".join(map(str, (*within, *error["loc"])))
     raise InputError(f"{key}: {cause}" if key else cause)

@@ -1,34 +1,19 @@
 """The typed, immutable answer that every output renders."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol
 
 from tilecast.hw_profiles import Accuracy, Evidence, Gpu
 from tilecast.model.dtypes import peak_flops
+from tilecast.model.evidence import accuracy_of, unchecked
 from tilecast.model.launch import Blocks, Launch
 from tilecast.model.resources import Bound, Busy, Traffic
 from tilecast.model.result import Result
+from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.timing.core import TimedLaunch, time_launch
-from tilecast.model.workloads import Collective, HostWork
+from tilecast.model.workloads import Collective, Workload
 
-WEAKEST_FIRST: tuple[Evidence, ...] = ("extrapolated", "published", "measured")
-# A judgement, since nothing checks it: wider than the range of any family that was checked.
-UNCHECKED = Accuracy(evidence="extrapolated", low=0.7, high=1.5)
-# Whole requests check host costs only in sum, so this is a judgement too: engines' releases differ as much.
-HOST_CHECKED = Accuracy(evidence="published", low=0.6, high=2.0)
 IDLE = Launch("none", "elementwise", 32, 0, 0, (Blocks.alike(1, 0),), ())  # the `main` of host work
-
-
-class Workload(Protocol):
-    @property
-    def flops(self) -> float: ...
-    @property
-    def min_bytes(self) -> float: ...
-    @property
-    def dtype(self) -> str: ...
-    @property
-    def kind(self) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -43,6 +28,7 @@ class Estimate(Result):
     throttle_us: float = 0.0  # of time_us, what the power limit adds
     host_us: float = 0.0  # of time_us, for which the GPU waits for an engine's host
     stand_in: bool = False  # the workload only resembles what runs, so its timings are no evidence
+    choice: KernelChoice = field(default_factory=KernelChoice)
 
     @property
     def low_us(self) -> float:
@@ -67,12 +53,9 @@ class Estimate(Result):
 
     @cached_property
     def _accuracy(self) -> Accuracy:
-        work, checked = self.workload, self.gpu.accuracy
-        if self.stand_in or not checked:
-            return UNCHECKED
-        if isinstance(work, HostWork):
-            return HOST_CHECKED if self.gpu.name in work.engine.host.checked_on else UNCHECKED
-        return checked.get(self.main.launch.family, {}).get(work.kind, UNCHECKED)
+        if self.stand_in:
+            return unchecked(self.gpu)
+        return accuracy_of(self.workload, self.gpu, self.impl, self.main.launch.family, self.choice)
 
     @property
     def flops(self) -> float:

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Iterable
+from operator import is_
 
 from tilecast.hw_profiles import Engine, Gpu
-from tilecast.model.estimate import Estimate, Workload
+from tilecast.model.estimate import Estimate
 from tilecast.model.launch import Plan
 from tilecast.model.schedules import schedule
 from tilecast.model.schedules.choice import LIBRARY_DEFAULTS, KernelChoice
-from tilecast.model.timing.core import TimedLaunch, time_launch
+from tilecast.model.timing.core import TimedLaunch, retimed, time_launch
 from tilecast.model.timing.occupancy import CannotLaunchError
 from tilecast.model.timing.power import outlasts_burst, throttle_us
-from tilecast.model.workloads import HostWork
+from tilecast.model.workloads import HostWork, Workload
 
 
 def predict(
@@ -22,13 +23,33 @@ def predict(
         return Estimate(workload, gpu, "engine", (), host_us, 0.0, host_us)
     impl, plans = schedule(workload, gpu, choice)
     launches, time_us = _fastest(plans, gpu, warm)
+    return _estimate(workload, gpu, impl, launches, time_us, choice)
+
+
+def under_constants(estimate: Estimate, gpu: Gpu) -> Estimate:
+    """The same plan on a GPU that differs only in its fitted constants. It makes a fit much quicker."""
+    launches = tuple([retimed(timed, gpu) for timed in estimate.launches])
+    if not estimate.host_us and all(map(is_, launches, estimate.launches)):
+        return estimate
+    time_us = sum([timed.time_us for timed in launches])
+    return _estimate(estimate.workload, gpu, estimate.impl, launches, time_us, estimate.choice)
+
+
+def _estimate(
+    workload: Workload,
+    gpu: Gpu,
+    impl: str,
+    launches: tuple[TimedLaunch, ...],
+    time_us: float,
+    choice: KernelChoice,
+) -> Estimate:
     # A call that is a CUDA graph of its own waits for the graph's launch. A model step waits only once.
     engine = None if choice.in_model_graph else choice.engine
     host_us = _host_us(engine, gpu, "graph_launch_us") if engine else 0.0
     time_us, throttle = time_us + host_us, 0.0
     if outlasts_burst(gpu, time_us):
         throttle = throttle_us(gpu, [(1, launches)], host_us)
-    return Estimate(workload, gpu, impl, launches, time_us + throttle, throttle, host_us)
+    return Estimate(workload, gpu, impl, launches, time_us + throttle, throttle, host_us, choice=choice)
 
 
 def _host_us(engine: Engine, gpu: Gpu, cost: str) -> float:

@@ -6,7 +6,7 @@ accuracy is kept.
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from tilecast.errors import InputError, require_choice, require_sizes
 from tilecast.hw_profiles import Engine
@@ -16,6 +16,17 @@ from tilecast.model.routing import busiest_share, parse_routing, row_tiles
 COLLECTIVES = ("allreduce", "allgather", "reducescatter", "alltoall", "send")
 PHASES = ("prefill", "decode", "backward")
 BACKWARD_FLOPS = 2.5  # five products against the forward pass's two
+
+
+class Workload(Protocol):
+    @property
+    def flops(self) -> float: ...
+    @property
+    def min_bytes(self) -> float: ...
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def kind(self) -> str: ...
 
 
 class Sequences(NamedTuple):

@@ -14,7 +14,7 @@ from tilecast.explain.results import Record
 from tilecast.explain.verdicts import borrowings
 from tilecast.hw_profiles import Gpu, gpu_names
 from tilecast.hw_profiles.figures import figures
-from tilecast.model.estimate import WEAKEST_FIRST
+from tilecast.model.evidence import WEAKEST_FIRST
 from tilecast.model.inputs.ranges import items_of
 from tilecast.model.llm import Model, load_model, model_names
 from tilecast.readable import digits, metric, size

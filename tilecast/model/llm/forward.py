@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 
-from tilecast.model.estimate import Workload
 from tilecast.model.launch import ceil_div
 from tilecast.model.llm.attention import attention_calls
 from tilecast.model.llm.deployment import Deployment
@@ -17,7 +16,7 @@ from tilecast.model.llm.operations import (
     one_pass,
     product,
 )
-from tilecast.model.workloads import Experts, Gemm, HostWork
+from tilecast.model.workloads import Experts, Gemm, HostWork, Workload
 
 
 def forward_calls(deployment: Deployment, parts: Parts) -> Iterator[tuple[int, Iterable[Call]]]:

@@ -4,10 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from tilecast.model.dtypes import ELEMENT_BYTES
-from tilecast.model.estimate import Workload
 from tilecast.model.launch import ceil_div
 from tilecast.model.llm.deployment import Deployment, Weight
-from tilecast.model.workloads import Collective, Elementwise, Gemm
+from tilecast.model.workloads import Collective, Elementwise, Gemm, Workload
 
 Group = Literal["attention", "matmul", "experts", "elementwise", "communication", "engine"]
 

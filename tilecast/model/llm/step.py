@@ -8,7 +8,8 @@ from functools import cached_property, lru_cache
 from operator import attrgetter
 
 from tilecast.hw_profiles import Engine, Evidence, Gpu
-from tilecast.model.estimate import WEAKEST_FIRST, Estimate, Workload
+from tilecast.model.estimate import Estimate
+from tilecast.model.evidence import WEAKEST_FIRST
 from tilecast.model.llm.deployment import Deployment
 from tilecast.model.llm.footprint import Memory
 from tilecast.model.llm.forward import forward_calls
@@ -19,7 +20,7 @@ from tilecast.model.result import Result
 from tilecast.model.schedules import OWN, require_attention_impl
 from tilecast.model.schedules.choice import LIBRARY_DEFAULTS, KernelChoice
 from tilecast.model.timing.power import throttle_us
-from tilecast.model.workloads import Attention, Collective, Elementwise, Gemm
+from tilecast.model.workloads import Attention, Collective, Elementwise, Gemm, Workload
 
 EVIDENCE_SHARE = 0.1  # of the time, from which an operation's evidence counts
 CORRELATION = 0.25  # of measured operations' errors: the range then holds about 80% of the recorded steps

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from tilecast.errors import InputError, require_choice, unknown
 from tilecast.hw_profiles import Gpu
 from tilecast.hw_profiles.architectures import Capability
-from tilecast.model.estimate import Workload
 from tilecast.model.launch import Plan
 from tilecast.model.schedules import collectives, eager, elementwise, moe
 from tilecast.model.schedules.attention import (
@@ -32,7 +31,7 @@ from tilecast.model.schedules.own import layer_ops as own_layer_ops
 from tilecast.model.schedules.own import linear as own_linear
 from tilecast.model.schedules.own import paged as own_paged
 from tilecast.model.schedules.own.tiles import LINEAR_TILES
-from tilecast.model.workloads import Attention, Collective, Elementwise, Experts, Gemm
+from tilecast.model.workloads import Attention, Collective, Elementwise, Experts, Gemm, Workload
 
 Schedule = Callable[[Any, Gpu, KernelChoice], Iterable[Plan]]
 

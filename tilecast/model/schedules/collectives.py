@@ -11,6 +11,7 @@ from tilecast.model.workloads import Collective
 KIB = 1024
 CHANNELS = 32  # blocks, each with a ring of its own
 STEP_BYTES = 8 * KIB  # 16 for each of a block's threads
+UNROLL = 8  # steps whose loads are in flight together
 FLAGGED_SEND_BYTES = 16 * KIB  # the most that NCCL sends to a peer with its low-latency protocol
 DIRECT_BYTES = 8192 * KIB  # from here on, vLLM leaves an all-reduce to NCCL
 
@@ -50,5 +51,5 @@ def vllm_plans(work: Collective, gpu: Gpu, choice: KernelChoice) -> Iterator[Pla
 def _exchange(work: Collective, algorithm: str, family: str, sent_bytes: float, hops: int) -> Plan:
     operands = (Operand("buffer", "input", work.bytes), Operand("result", "output", work.bytes))
     blocks = Blocks.alike(CHANNELS, math.ceil(work.bytes / (CHANNELS * STEP_BYTES)))
-    launch = Launch(f"{work.op}, {algorithm}", family, 512, 64, 0, (blocks,), operands)
+    launch = Launch(f"{work.op}, {algorithm}", family, 512, 64, 0, (blocks,), operands, stages=UNROLL)
     return (launch._replace(link_bytes=sent_bytes, link_hops=hops, link_gpus=work.gpus),)

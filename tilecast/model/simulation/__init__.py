@@ -28,7 +28,8 @@ def simulate_launch(launch: Launch, gpu: Gpu) -> SimulatedLaunch:
     timed, timeline = time_launch(launch, gpu), timeline_of(launch, gpu)
     l2_miss_bytes, hbm_read_bytes = replay(launch, gpu, timeline)
     traffic = timed.traffic._replace(hbm_read_bytes=hbm_read_bytes, l2_miss_bytes=l2_miss_bytes)
-    return SimulatedLaunch(launch, timeline, timed.fixed_us + float(timeline.end_us.max()), traffic)
+    time_us = timed.fixed_us + timed.block.once_us + float(timeline.end_us.max())
+    return SimulatedLaunch(launch, timeline, time_us, traffic)
 
 
 def timeline_of(launch: Launch, gpu: Gpu) -> Timeline:

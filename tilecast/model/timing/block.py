@@ -30,6 +30,7 @@ class BlockTime:
     mask_us: float  # what a mask adds to a step
     prologue_epilogue_us: float  # the work of the prologue and epilogue
     latency_us: float  # their stalls
+    once_us: float  # paid once a launch: the last store, and a persistent block's first load
     refetch_us: float  # waiting for instructions, once blocks are out of step and cannot share the fetch
 
     def duration_us(self, steps: float, masked_steps: float, residents: float) -> float:
@@ -42,27 +43,32 @@ class BlockTime:
         return sqrt(alone * alone + (residents * residents - 1) * busy * busy)
 
 
-def block_time(launch: Launch, rates: Rates, step_read_bytes: float, block_write_bytes: float) -> BlockTime:
-    constants, step, ends = (
-        rates.constants,
-        _pipes(launch.step, rates),
-        _pipes(launch.prologue_epilogue, rates),
-    )
+def block_time(
+    launch: Launch, rates: Rates, step_read_bytes: float, block_write_bytes: float, from_hbm: float
+) -> BlockTime:
+    """`from_hbm` is the share of the block's loads that wait for HBM. The others wait for L2."""
+    step, ends = _pipes(launch.step, rates), _pipes(launch.prologue_epilogue, rates)
     busiest = larger(step.tensor, larger(step.softmax, step.sram))
-    pipes_us = busiest + (1 - constants.overlap) * (step.tensor + step.softmax + step.sram - busiest)
-    compute_us = hypot(pipes_us * rates.narrowness, constants.step_latency_us)
+    pipes_us = busiest + (1 - rates.constants.overlap) * (step.tensor + step.softmax + step.sram - busiest)
+    compute_us = hypot(pipes_us * rates.narrowness, rates.step_stall_us)
     fetch_us = larger(step_read_bytes, launch.tile_bytes) * rates.fetch_byte_us
+    load_us = rates.l2_latency_us + from_hbm * (rates.hbm_latency_us - rates.l2_latency_us)
+    # Each buffer in turn waits for memory, is filled and is worked on, so with one buffer these add up.
+    alone_us = larger(larger(compute_us, fetch_us), (load_us + fetch_us + compute_us) / launch.stages)
+    # Only a persistent block can load its next tile's first step under the tile before.
+    first_us = load_us * (1 - 1 / launch.stages)
+    stalls_us = rates.block_stall_us + launch.lookups * rates.l2_latency_us
     return BlockTime(
         step,
         ends,
         fetch_us,
         larger(pipes_us, step_read_bytes * rates.port_byte_us),
-        # With one buffer, a step's loads cannot run under the step before.
-        larger(compute_us, fetch_us) if launch.stages > 1 else compute_us + fetch_us,
+        alone_us,
         launch.step.exps * rates.masked_score_us,
         ends.tensor + ends.softmax + ends.sram + block_write_bytes * rates.port_byte_us / STORE_SHARE,
-        constants.block_latency_us,
-        launch.long_code_share and constants.refetch_us * sqrt(launch.long_code_share),
+        stalls_us if launch.persistent else stalls_us + first_us,
+        rates.l2_latency_us + (first_us if launch.persistent else 0.0),
+        launch.long_code_share and rates.refetch_us * sqrt(launch.long_code_share),
     )
 
 

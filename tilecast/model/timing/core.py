@@ -94,7 +94,7 @@ class TimedLaunch(NamedTuple):
             sram=steps * block.step.sram + blocks * block.prologue_epilogue.sram,
             l2=max(chip.l2_us, steps * block.fetch_us * constants.fetch_efficiency),
             hbm=chip.hbm_us,
-            latency=rounds * block.latency_us + max(0.0, stalls_us),
+            latency=block.once_us + rounds * block.latency_us + max(0.0, stalls_us),
             launch=self.fixed_us - hops_us,
             link=chip.link_us + hops_us,
         )
@@ -109,19 +109,34 @@ def time_launch(launch: Launch, gpu: Gpu, warm: bool = False) -> TimedLaunch:
     rates = rates_of(gpu, launch.family, launch.dtype, launch.threads, launch.regs, launch.smem_bytes)
     if not (residents := rates.occupancy.blocks_per_sm):
         raise CannotLaunchError(rates.occupancy)
-    grid, step, ends = grid_stats(launch.blocks), launch.step, launch.prologue_epilogue
-    blocks, steps = grid.blocks, grid.blocks * grid.mean_steps
+    grid = grid_stats(launch.blocks)
+    blocks = grid.blocks
+    sram_bytes = blocks * (grid.mean_steps * launch.step.sram_bytes + launch.prologue_epilogue.sram_bytes)
+    in_flight = smaller(blocks, residents * rates.sms)
+    traffic = traffic_of(launch, rates.caches, blocks, in_flight, sram_bytes + launch.zero_fill_bytes, warm)
+    return _timed(launch, gpu, rates, grid, traffic)
 
-    sram_bytes = steps * step.sram_bytes + blocks * ends.sram_bytes + launch.zero_fill_bytes
-    traffic = traffic_of(
-        launch, rates.caches, blocks, smaller(blocks, residents * rates.sms), sram_bytes, warm
-    )
-    read_bytes = traffic.l2_read_bytes
-    block = block_time(launch, rates, steps and read_bytes / steps, (traffic.l2_bytes - read_bytes) / blocks)
-    chip = _chip(launch, gpu, rates, traffic, steps * step.tensor_flops + blocks * ends.tensor_flops)
 
-    time_us = fixed_us = rates.launch_us + launch.link_hops * rates.constants.hop_latency_us
-    for weight, phases in outcomes(launch, grid, block, rates.sms, residents):
+def retimed(timed: TimedLaunch, gpu: Gpu) -> TimedLaunch:
+    """The launch under other fitted constants, which change neither its grid nor its traffic."""
+    launch, before = timed.launch, timed.gpu
+    if gpu.measured is before.measured and gpu.kernels[launch.family] is before.kernels[launch.family]:
+        return timed
+    rates = rates_of(gpu, launch.family, launch.dtype, launch.threads, launch.regs, launch.smem_bytes)
+    return _timed(launch, gpu, rates, timed.grid, timed.traffic)
+
+
+def _timed(launch: Launch, gpu: Gpu, rates: Rates, grid: GridStats, traffic: Traffic) -> TimedLaunch:
+    blocks, steps, read_bytes = grid.blocks, grid.blocks * grid.mean_steps, traffic.l2_read_bytes
+    from_hbm = read_bytes and smaller(1.0, (traffic.l2_miss_bytes - traffic.handed_over_bytes) / read_bytes)
+    write_bytes = (traffic.l2_bytes - read_bytes) / blocks
+    block = block_time(launch, rates, steps and read_bytes / steps, write_bytes, from_hbm)
+    tensor_flops = steps * launch.step.tensor_flops + blocks * launch.prologue_epilogue.tensor_flops
+    chip = _chip(launch, gpu, rates, traffic, tensor_flops)
+
+    fixed_us = rates.launch_us + launch.link_hops * rates.constants.hop_latency_us
+    time_us = fixed_us + block.once_us
+    for weight, phases in outcomes(launch, grid, block, rates.sms, rates.occupancy.blocks_per_sm):
         time_us += weight * paced_us(phases, chip.slowest_us, block.latency_us)
     return TimedLaunch(launch, gpu, time_us, fixed_us, rates.occupancy, grid, traffic, block, chip)
 

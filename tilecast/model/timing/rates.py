@@ -19,6 +19,10 @@ class Rates:
         self.constants, self.sms, self.caches = constants, gpu.sms, Caches.of(gpu)
         self.occupancy = occupancy_of(gpu, threads, regs, smem_bytes)
         self.launch_us = measured.launch_us * (1 - constants.launch_overlap) + constants.setup_us
+        self.hbm_latency_us, self.l2_latency_us = measured.hbm_latency_us, measured.l2_latency_us
+        self.step_stall_us = cycle_us * constants.step_cycles
+        self.block_stall_us = cycle_us * constants.block_cycles
+        self.refetch_us = measured.l2_latency_us * constants.code_fetches
         # Each warp is tied to one quarter of the SM, so a block of fewer than four cannot use it all.
         self.narrowness = max(1.0, REGISTER_BANKS * gpu.warp_size / threads)
 

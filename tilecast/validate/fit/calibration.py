@@ -51,7 +51,7 @@ def calibration(cases: Sequence[Case], gpu: Gpu) -> Fit:
     shuffled, most = random.Random(0).sample(cases, len(cases)), MOST_KERNELS if of_kernels else MOST_STEPS
     sample, rest = shuffled[:most], shuffled[most:]
     for constants in _parameter_sets(gpu, of_kernels):
-        result = fit(sample, start, constants)
+        result = fit(sample, start, {constant: constant.value(start) for constant in constants})
         scored = result.scored + unfitted(rest, result.gpus)
         if error_pct(scored) < WORTHWHILE * error_pct(best.scored):
             moved = {

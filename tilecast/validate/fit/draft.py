@@ -51,7 +51,7 @@ class Draft:
     def set_constants(self, values: Mapping[Constant, float]) -> None:
         """Each is held within its physical bounds."""
         for constant, exact in values.items():
-            (_, family, name), (low, high) = constant, constant.bounds
+            family, name, (low, high) = constant.family, constant.name, constant.bounds
             value = {name: float(f"{min(max(exact, low), high):.4g}")}
             if name in Measured.model_fields and not family:
                 self._keys.pop(name, None)  # outside its table, it would win
@@ -62,7 +62,7 @@ class Draft:
         self._keys.pop("accuracy", None)
         for (family, _, kind), accuracy in accuracies.items():
             self._table("accuracy", family)[kind] = line = tomlkit.inline_table()
-            line.update(accuracy.model_dump())
+            line.update(accuracy.model_dump(mode="json", exclude_defaults=True))
 
     def save(self, path: Path, source: str) -> None:
         self._table("sources")["measured"] = source

@@ -1,7 +1,9 @@
 """Score held-out predictions: errors beside two roofline baselines, and the ranges that users see."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.optimize import least_squares
@@ -10,11 +12,15 @@ from tilecast.grouping import grouped
 from tilecast.hw_profiles import Accuracy
 from tilecast.model.dtypes import peak_flops
 from tilecast.model.estimate import Estimate
+from tilecast.model.evidence import kind_of
 from tilecast.model.llm.step import Step
 from tilecast.model.schedules import OWN
-from tilecast.validate.fit.solver import NOISE, Scored, folds_of
+from tilecast.model.workloads import Attention
+from tilecast.validate.fit.descent import NOISE
+from tilecast.validate.fit.solver import Scored, folds_of
 
 LEAST_FOR_A_RANGE = 10  # timings; fewer are no evidence
+LEAST_OF_A_HEAD_DIM = 3
 CARD_TO_CARD = 0.015  # how far a second card moves a time, so no range is narrower
 
 
@@ -42,17 +48,16 @@ def scores(scored: Iterable[Scored]) -> list[Score]:
     return table
 
 
-def coverage(scored: Sequence[Scored]) -> tuple[float, float]:
-    """The share of timings inside a range that was drawn without their fold, and the ranges' median width."""
-    inside, widths = [], []
-    folds = folds_of([row.case for row in scored])
-    for fold in set(folds):
+def coverage(scored: Sequence[Scored]) -> list[tuple[Scored, bool, float]]:
+    """Whether each timing is inside a range that was drawn without its fold, and that range's width."""
+    checked, folds = [], folds_of([row.case for row in scored])
+    for fold in sorted(set(folds)):
         known = ranges(row for row, its in zip(scored, folds, strict=True) if its != fold)
         for row, its in zip(scored, folds, strict=True):
             if its == fold and (topics := _topics(row)) and (accuracy := known.get(topics[0])):
-                inside.append(accuracy.low <= row.case.measured_us / row.held_out_us <= accuracy.high)
-                widths.append(accuracy.high - accuracy.low)
-    return float(np.mean(inside)), float(np.median(widths))
+                inside = accuracy.low <= row.case.measured_us / row.held_out_us <= accuracy.high
+                checked.append((row, inside, accuracy.high - accuracy.low))
+    return checked
 
 
 def ranges(scored: Iterable[Scored]) -> dict[tuple[str, str, str], Accuracy]:
@@ -64,12 +69,23 @@ def ranges(scored: Iterable[Scored]) -> dict[tuple[str, str, str], Accuracy]:
         if topics and len(rows) >= LEAST_FOR_A_RANGE:
             low, high = np.quantile([row.case.measured_us / row.held_out_us for row in rows], [0.1, 0.9])
             accuracy = Accuracy(
+                **_scope(rows),
                 evidence="measured" if own else "published",
                 low=round(min(float(low), 1 - CARD_TO_CARD), 3),
                 high=round(max(float(high), 1 + CARD_TO_CARD), 3),
             )
             accuracies |= dict.fromkeys(topics, accuracy)
     return accuracies
+
+
+def _scope(rows: Sequence[Scored]) -> dict[str, Any]:
+    """The libraries and head dims that attention's timings ran."""
+    results = (row.result for row in rows if isinstance(row.result, Estimate))
+    calls = [(e.impl, e.workload.head_dim) for e in results if isinstance(e.workload, Attention)]
+    head_dims = [
+        dim for dim, count in Counter(dim for _, dim in calls).items() if count >= LEAST_OF_A_HEAD_DIM
+    ]
+    return {"impls": tuple(sorted({impl for impl, _ in calls})), "head_dims": tuple(sorted(head_dims))}
 
 
 def _topics(row: Scored) -> tuple[tuple[str, str, str], ...]:
@@ -81,7 +97,7 @@ def _topics(row: Scored) -> tuple[tuple[str, str, str], ...]:
         return (("elementwise", gpu, "elementwise"),)
     if not isinstance(result, Estimate) or row.case.evidence == "extrapolated":
         return ()
-    return ((result.main.launch.family, gpu, result.workload.kind),)
+    return ((result.main.launch.family, gpu, kind_of(result.workload, result.choice)),)
 
 
 def _roofline_errors(rows: Sequence[Scored]) -> tuple[float | None, float | None]:

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from statistics import mean, median
 
 from tilecast import plots
 from tilecast.errors import InputError
 from tilecast.files import read_text, write_text
+from tilecast.grouping import grouped
 from tilecast.hw_profiles import load_gpu
 from tilecast.tables.read import read_rows
 from tilecast.tables.write import markdown_table
@@ -16,6 +18,7 @@ from tilecast.validate.scores.accuracy import coverage, scores
 from tilecast.validate.scores.counters import counter_scores
 
 LEAST_ROWS = 5
+MANY_ROWS = 20  # the share of fewer that a range holds is mostly chance
 # `validate` prints the labels as they are, and scripts may match them, so only the page respells them.
 SPELLINGS = {
     r"^(naive|tiled|mma|wgmma|split-kv|unified-max|paged|gemv|flat(?:-double)?)\b": r"our `\1`",
@@ -78,10 +81,14 @@ def _errors(scored: Sequence[Scored]) -> str:
 
 def _ranges(own: Sequence[Scored]) -> str:
     rows = []
-    for gpu in sorted({row.case.gpu for row in own}):
-        inside, width = coverage([row for row in own if row.case.gpu == gpu])
-        rows.append((gpu, 100 * inside, 100 * width))
-    return _table(("GPU", "timings inside the range %", "median width, % of the time"), rows)
+    for gpu, checked in sorted(grouped(coverage(own), lambda one: one[0].case.gpu).items()):
+        lines = grouped(checked, lambda one: one[0].case.label)
+        shares = {label: mean(one[1] for one in its) for label, its in lines.items() if len(its) >= MANY_ROWS}
+        worst = min(shares, key=shares.__getitem__)
+        overall = 100.0 * mean(one[1] for one in checked), 100 * median(one[2] for one in checked)
+        rows.append((gpu, *overall, worst, 100.0 * shares[worst]))
+    header = "GPU", "timings inside the range %", "median width, % of the time", "lowest line", "inside %"
+    return _table(header, rows)
 
 
 def _counters() -> str:

@@ -38,7 +38,7 @@ def _plans(work: Attention, gpu: Gpu, choice: KernelChoice, tiles: Tiles) -> Ite
     grid = Grid.of(work, gpu, tiles.block_m, tiles.block_n, packed=decode)
     for splits in split_counts(work, choice, grid, own=_decode_splits if decode else unsplit):
         main = _decode(work, tiles, splits) if decode else _prefill(work, tiles, splits)
-        yield (main,) if splits == 1 else (main, tiled.combine(work, splits, "cudnn-combine"))
+        yield (main,) if splits == 1 else (main, tiled.combine(work, splits, "cudnn-combine", stages=4))
 
 
 def _prefill(work: Attention, tiles: Tiles, splits: int) -> Launch:

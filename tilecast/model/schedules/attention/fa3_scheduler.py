@@ -107,7 +107,9 @@ def with_helpers(main: Launch, work: Attention, choice: KernelChoice, splitting:
 def combine(work: Attention, splits: int, varlen: bool) -> Launch:
     """With `varlen` a block must first look up its sequence and how that was split."""
     family = "fa3-combine" if varlen else "combine"
-    return tiled.combine(work, splits, family, COMBINE_VALUES // max(64, work.v_head_dim), threads=256)
+    return tiled.combine(
+        work, splits, family, COMBINE_VALUES // max(64, work.v_head_dim), threads=256, stages=4
+    )
 
 
 def _is_captured(work: Attention, choice: KernelChoice) -> bool:
@@ -120,7 +122,9 @@ def _scheduler(batch: int, walks: bool) -> Launch:
     warps = min(groups, SCHEDULER_WARPS)
     operands = (Operand("lengths", "input", 8.0 * batch), Operand("tile counts", "scratch", 16.0 * batch))
     blocks = (Blocks.alike(1, groups if walks else warps),)
-    return Launch("tile scheduler", "fa3-scheduler", 32 * warps, 32, 0, blocks, operands, auxiliary=True)
+    return Launch(
+        "tile scheduler", "fa3-scheduler", 32 * warps, 32, 0, blocks, operands, stages=1, auxiliary=True
+    )
 
 
 def _idle_combine(work: Attention, walks: bool) -> Launch:
@@ -130,4 +134,4 @@ def _idle_combine(work: Attention, walks: bool) -> Launch:
     """
     count = work.batch * ceil_div(work.q_len * work.q_heads * work.v_head_dim, COMBINE_VALUES)
     blocks = Blocks(count, 1, ceil_div(work.batch, WARP_SEQUENCES)) if walks else Blocks.alike(count, 0)
-    return Launch("idle combine", "fa3-idle", 256, 64, 0, (blocks,), (), auxiliary=True)
+    return Launch("idle combine", "fa3-idle", 256, 64, 0, (blocks,), (), stages=1, auxiliary=True)

@@ -70,14 +70,20 @@ def forward(
 
 
 def combine(
-    work: Attention, splits: int, family: str = "combine", rows_per_block: int = 1, threads: int = 128
+    work: Attention,
+    splits: int,
+    family: str = "combine",
+    rows_per_block: int = 1,
+    threads: int = 128,
+    stages: int = 1,
 ) -> Launch:
-    """The launch that merges the splits' partial results, one split a step."""
+    """The launch that merges the splits' partial results, one split a step and `stages` of them in flight."""
     blocks = Blocks.alike(ceil_div(work.tokens * work.q_heads, rows_per_block), splits)
     operands = (partials(work, splits, "fresh"), Operand("O", "output", work.out_bytes))
     step = Work(vector_flops=2.0 * rows_per_block * work.v_head_dim, exps=rows_per_block)
     smem_bytes = 4 * splits * (rows_per_block + 1) if splits <= 128 else 0
-    return Launch("combine", family, threads, 56, smem_bytes, (blocks,), operands, step, auxiliary=True)
+    launch = Launch("combine", family, threads, 56, smem_bytes, (blocks,), operands, step, auxiliary=True)
+    return launch._replace(stages=stages, lookups=1)  # the splits' log-sum-exps come first
 
 
 def partials(work: Attention, splits: int, role: Literal["scratch", "fresh"]) -> Operand:

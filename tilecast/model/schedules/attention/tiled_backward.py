@@ -92,4 +92,4 @@ def _key_tiles(work: Attention, q_len: int, kv_len: int, tiles: Tiles) -> list[B
 
 def _pass(kernel: str, read: Operand, written: Operand, family: str = "gradient-pass") -> Launch:
     blocks = Blocks.alike(ceil_div(int(read.bytes), PASS_BYTES_PER_BLOCK) or 1, 1)
-    return Launch(kernel, family, 256, 48, 0, (blocks,), (read, written), auxiliary=True)
+    return Launch(kernel, family, 256, 48, 0, (blocks,), (read, written), stages=1, auxiliary=True)

@@ -86,4 +86,5 @@ def softmax_launch(kernel: str, rows: int, keys: int, read_bytes: float, write_b
         Operand("result", "output", write_bytes, visits),
     )
     blocks = (Blocks.alike(ceil_div(rows, block_rows), steps),)
-    return Launch(kernel, "unfused-softmax", threads, regs, 0, blocks, operands, step, prologue_epilogue)
+    work = blocks, operands, step, prologue_epilogue
+    return Launch(kernel, "unfused-softmax", threads, regs, 0, *work, stages=steps)  # a row loads at once

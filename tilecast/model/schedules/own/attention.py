@@ -62,7 +62,9 @@ def naive_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Pla
     written, read = (Operand("scores", role, score_bytes) for role in ("scratch", "fresh"))
 
     def launch(kernel: str, regs: int, step: Work, *operands: Operand) -> Launch:
-        return Launch(kernel, "own-naive", tiles.threads, regs, 0, blocks, operands, step, auxiliary=True)
+        return Launch(
+            kernel, "own-naive", tiles.threads, regs, 0, blocks, operands, step, stages=1, auxiliary=True
+        )
 
     # Neighbouring threads read different keys, so each of their loads takes a line of its own.
     scoring = Work(vector_flops=6.0 * keys * dim, sram_bytes=keys * dim * LINE_BYTES)
@@ -206,6 +208,7 @@ def _decode(work: Attention, tiles: Tiles, grid: Grid, splits: int, unified: boo
         prologue_epilogue,
         work.dtype,
         splits,
+        tiles.stages,
     )
 
 
@@ -219,5 +222,14 @@ def _combine(work: Attention, splits: int) -> Launch:
     merges = tiles.threads * (tiles.loads + lanes.bit_length() - 1)
     step = Work(vector_flops=40.0 * merges, exps=2 * merges)
     return Launch(
-        "combine", "own-combine", tiles.threads, tiles.regs, 0, blocks, operands, step, auxiliary=True
+        "combine",
+        "own-combine",
+        tiles.threads,
+        tiles.regs,
+        0,
+        blocks,
+        operands,
+        step,
+        stages=1,
+        auxiliary=True,
     )

@@ -121,7 +121,7 @@ def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
         (tiles.threads, tiles.regs, tiles.smem_bytes),
         (Blocks.alike(shares * grid.columns, steps / tiles.stages),),
     )
-    main = Launch("paged decode", "own-paged", *resources, blocks, operands, step, ends, work.dtype)
+    main = Launch("paged decode", "own-paged", *resources, blocks, operands, step, ends, work.dtype, stages=1)
     main = main._replace(splits=min(shares, ceil_div(max(lengths), steps)))
     yield (
         (main, _combine(work, grid, main.splits, part_bytes, split_bytes)) if grid.combine_blocks else (main,)
@@ -137,7 +137,9 @@ def _combine(work: Attention, grid: PagedGrid, splits: int, part_bytes: float, o
     merges = COMBINE_THREADS * (COMBINE_LOADS + grid.combine_lanes.bit_length() - 1)
     step = Work(vector_flops=20.0 * merges, exps=merges)
     resources = COMBINE_THREADS, COMBINE_REGS, 0
-    return Launch("combine", "own-paged-combine", *resources, blocks, operands, step, auxiliary=True)
+    return Launch(
+        "combine", "own-paged-combine", *resources, blocks, operands, step, stages=1, auxiliary=True
+    )
 
 
 def _require_supported(work: Attention, choice: KernelChoice) -> None:
