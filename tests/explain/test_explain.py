@@ -3,8 +3,8 @@ from functools import partial
 import pytest
 
 import tilecast
-from tilecast.explain import remedies, verdicts
-from tilecast.explain.gap import gap, step_gap
+from tilecast.explain import remedies, stalls, verdicts
+from tilecast.explain.gap import THE_REMAINDER, gap, step_gap
 
 GQA = {"q_heads": 32, "kv_heads": 8, "head_dim": 128}
 CALLS = [
@@ -73,3 +73,36 @@ def test_a_decode_step_names_the_caches_share_of_its_bytes():
     assert "(53% of it KV cache)" in verdicts.step_cause(
         tilecast.decode("llama-3.1-8b", gpu="h100", batch=32)
     )
+
+
+def test_one_long_sequence_is_named_as_the_cause():
+    estimate = tilecast.attention(gpu="h100", **GQA, kv_lens=[512] * 31 + [65536], impl="fa2")
+    assert verdicts.cause(estimate).startswith("one long sequence keeps 8 of 132 SMs busy")  # its KV heads
+
+
+def test_tensor_cores_that_multiply_padding_are_named_as_the_cause():
+    estimate = tilecast.attention(gpu="h100", **GQA, batch=64, q_len=4, kv_len=4096, causal=True, impl="fa2")
+    assert "97% of their work is on the padding" in verdicts.cause(estimate)  # 4 rows of 128
+
+
+def test_a_triton_prefills_stalls_are_named_and_follow_the_stages():
+    ask = partial(tilecast.attention, gpu="h100", **GQA, batch=4, q_len=4096, causal=True, impl="triton")
+    one, three = (dict(gap(ask(block_m=128, block_n=128, stages=stages, warps=8))) for stages in (1, 3))
+    assert three[THE_REMAINDER] < 0.2 * (sum(three.values()) - three["ideal"])
+    assert three[stalls.SOFTMAX] > 0
+    assert one[stalls.LOADS] > 5 * three.get(stalls.LOADS, 0)
+
+
+def test_a_change_that_also_changes_the_splits_or_cannot_change_the_tiles_says_so():
+    ask = partial(tilecast.attention, **GQA, batch=4, kv_len=8192, impl="fa2")
+    assert "also picks 16 splits, not 7" in ask(gpu=tilecast.load_gpu("h100", {"sms": "2x"})).notes[0]
+    assert "cannot change them" in ask(gpu=tilecast.load_gpu("h100", {"smem_per_sm": "2x"})).notes[0]
+    text = " ".join(ask(gpu="h100").explain().split())
+    assert "also picks 16 splits, not 7" in text and "cannot change them" in text
+
+
+def test_an_override_that_moves_nothing_says_so():
+    gpu = tilecast.load_gpu("h100", {"hbm_bandwidth": "2x", "hbm_capacity": "2x", "clock": "1x"})
+    (warning,) = tilecast.gemm(gpu=gpu, m=1, n=4096, k=4096).warnings
+    assert "hbm_capacity=2x moves nothing" in warning
+    assert not tilecast.decode("llama-3.1-8b", gpu=gpu).warnings  # more of its cache fits

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 
 from tilecast.explain.checkpoints import checkpoint_warnings, format_notes
 from tilecast.explain.engine_memory import memory_notes, memory_warnings
+from tilecast.explain.side_effects import idle_overrides, override_notes
 from tilecast.hw_profiles.engine import ENGINES
+from tilecast.model.estimate import Estimate
 from tilecast.model.launch import ceil_div
 from tilecast.model.llm import Deployment, Memory, Step
 from tilecast.model.llm.layers import IndexedAttention
@@ -15,6 +17,8 @@ from tilecast.serving import Comparison, Generation
 
 
 def notes(result: Result) -> Iterator[str]:
+    if isinstance(result, Estimate):
+        yield from override_notes(result)
     if isinstance(result, Step | Memory | Generation):
         yield from _deployment_notes(result.deployment)
     if isinstance(result, Step | Generation):
@@ -32,6 +36,7 @@ def notes(result: Result) -> Iterator[str]:
 
 
 def warnings(result: Result) -> Iterator[str]:
+    yield from idle_overrides(result)
     match result:
         case Step() | Generation():
             yield from warnings(result.memory)

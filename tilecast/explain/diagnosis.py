@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from tilecast.errors import InputError
 from tilecast.explain.verdicts import cause
 from tilecast.hw_profiles import Gpu
-from tilecast.model.estimate import Estimate, Workload
+from tilecast.model.estimate import Estimate
 from tilecast.model.predict import predict
 from tilecast.model.result import Result
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.timing.power import throttle_us
-from tilecast.model.workloads import Attention, Elementwise
+from tilecast.model.workloads import Attention, Elementwise, Workload
 from tilecast.readable import duration
 
 UNEXPECTED = 1.25  # times the prediction, from which a row's cause says that it is slower

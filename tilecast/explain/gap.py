@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from tilecast.explain.stalls import stalls_us
 from tilecast.model.dtypes import peak_flops
 from tilecast.model.estimate import Estimate
 from tilecast.model.llm import Step
@@ -11,6 +12,8 @@ from tilecast.model.resources import Busy, Traffic
 from tilecast.model.timing.core import TimedLaunch
 
 POWER_LIMIT = "power limit"
+IDLE_SMS = "idle SMs and the last wave"
+THE_REMAINDER = "other work and stalls, not overlapped"
 OVERHEADS = {  # a step's groups of operations that its ideal leaves out
     "elementwise": "element-wise kernels",
     "communication": "communication",
@@ -33,8 +36,8 @@ def gap(estimate: Estimate) -> list[Term]:
     idle_us = sum((timed.time_us - timed.busy_us.launch) * (1 - timed.balance) for timed in own)
     idle_us = max(0.0, min(idle_us, left_us))
     terms += [
-        Term("idle SMs and the last wave", idle_us),
-        Term("other work and stalls, not overlapped", left_us - idle_us),
+        Term(IDLE_SMS, idle_us),
+        *_stalls(own, left_us - idle_us),
         Term("launch cost", busy.launch),
         *(Term(timed.launch.kernel, timed.time_us) for timed in estimate.launches if timed not in own),
         Term("graph replay", estimate.host_us),
@@ -53,6 +56,14 @@ def step_gap(step: Step) -> list[Term]:
         else:
             terms += [Term(name, op.count * us) for name, us in gap(op.estimate) if name != POWER_LIMIT]
     return _summed([*terms, *overheads, Term(POWER_LIMIT, step.throttle_us)])
+
+
+def _stalls(launches: list[TimedLaunch], left_us: float) -> list[Term]:
+    """`left_us` by its causes. What remains is mostly memory filling and draining at a launch's ends."""
+    named = _summed(term for timed in launches for term in stalls_us(timed).items())
+    named_us = sum(time_us for _, time_us in named)
+    share = min(1.0, max(0.0, left_us) / named_us) if named else 0.0
+    return [*(Term(name, share * us) for name, us in named), Term(THE_REMAINDER, left_us - share * named_us)]
 
 
 def _limiting_resource(estimate: Estimate, launches: list[TimedLaunch], busy: Busy) -> dict[str, float]:
@@ -74,4 +85,8 @@ def _summed(terms: Iterable[tuple[str, float]]) -> list[Term]:
     totals: defaultdict[str, float] = defaultdict(float)
     for name, time_us in terms:
         totals[name] += time_us
-    return [Term(name, time_us) for name, time_us in totals.items() if abs(time_us) > 1e-9]
+    return [
+        Term(name, time_us)
+        for name, time_us in totals.items()
+        if abs(time_us) > 1e-9 or name == THE_REMAINDER
+    ]

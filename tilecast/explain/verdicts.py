@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from operator import itemgetter
 from typing import NamedTuple
 
+from tilecast.explain.gap import gap
 from tilecast.grouping import grouped
 from tilecast.hw_profiles import Evidence, Gpu, load_gpu
 from tilecast.hw_profiles.figures import figures
@@ -11,7 +12,7 @@ from tilecast.model.dtypes import peak_flops
 from tilecast.model.estimate import Estimate
 from tilecast.model.llm import Operation, Step
 from tilecast.model.resources import RESOURCES, Bound, Traffic
-from tilecast.model.workloads import Experts
+from tilecast.model.workloads import Attention, Experts
 from tilecast.readable import counted, listed, metric, percent, size
 from tilecast.serving import Generation
 
@@ -61,6 +62,8 @@ def cause(estimate: Estimate) -> str:
         return f"the {longest.launch.kernel} outlasts the {main.launch.kernel}"
     if bound not in ("hbm", "link") and main.busy_sms < STARVED * gpu.sms:
         return f"{main.busy_sms:,} of {gpu.sms:,} SMs {'has' if main.busy_sms == 1 else 'have'} work"
+    if bound not in ("hbm", "link") and main.balance < STARVED * main.busy_sms / gpu.sms:
+        return _straggling(estimate)
     if bound == "hbm":
         largest = max(main.launch.operands, key=lambda operand: operand.bytes)
         moved = size(estimate.traffic.hbm_bytes)
@@ -172,11 +175,31 @@ def _pace(estimate: Estimate) -> str:
     return f"at {metric(estimate.flops / seconds, 'FLOP/s')} ({percent(of_peak)} of peak)"
 
 
+def _straggling(estimate: Estimate) -> str:
+    work, longest = estimate.workload, estimate.main.grid.longest
+    if not isinstance(work, Attention) or len(work.sequences) == 1:
+        return (
+            f"the last blocks to finish leave SMs idle for {percent(1 - estimate.main.balance)} of the time"
+        )
+    count = max(work.sequences, key=lambda run: run.kv_len).batch
+    who = "one long sequence keeps" if count == 1 else f"{count:,} long sequences keep"
+    busy = min(longest.length * longest.copies, estimate.gpu.sms)
+    return f"{who} {busy:,} of {estimate.gpu.sms:,} SMs busy long after the rest have finished"
+
+
 def _drag(estimate: Estimate) -> str:
     """A second cause, if there is a large one."""
     for timed in estimate.launches:
         if timed.launch.auxiliary and (share := timed.time_us / estimate.time_us) > NOTABLE:
             return f", and the {timed.launch.kernel} takes {percent(share)} of the time"
-    if (idle := 1 - estimate.main.balance) > NOTABLE:
-        return f", with SMs idle for {percent(idle)} of the time as the last blocks finish"
-    return ""
+    issued_s = sum(timed.tensor_us for timed in estimate.launches) / 1e6
+    if (
+        estimate.bound == "tensor"
+        and (useful := estimate.flops / peak_flops(estimate.gpu, estimate.main.launch.dtype) / issued_s) < 0.5
+    ):
+        return f", as {percent(1 - useful)} of their work is on the padding of part-filled tiles"
+    _, *losses = gap(estimate)
+    name, lost_us = max(losses, key=itemgetter(1))
+    return f"; {percent(lost_us / estimate.time_us)} of the time goes on {name}" * (
+        lost_us > NOTABLE * estimate.time_us
+    )

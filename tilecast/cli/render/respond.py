@@ -148,4 +148,4 @@ def _show(kind: Kind, result: Any) -> None:
 
 def _print_assumptions(notes: Iterable[str], gpus: Iterable[Gpu]) -> None:
     if assumed := [*islice(dict.fromkeys(notes), MAX_NOTES), *borrowings(gpus)]:
-        say_footnote(" ".join(assumed))
+        say_footnote(respelled(" ".join(assumed), flag))

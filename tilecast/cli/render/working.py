@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from tilecast.cli.render.columns import cell, title
-from tilecast.cli.render.terminal import INDENT, Styled, bar, print_table, say
+from tilecast.cli.render.terminal import INDENT, bar, print_table, say, say_footnote
+from tilecast.errors import flag, respelled
 from tilecast.explain import gap as gaps
-from tilecast.explain import remedies, verdicts
+from tilecast.explain import remedies, side_effects, verdicts
 from tilecast.explain.results import KERNEL, LAUNCH, Record, read, simulated
 from tilecast.model.estimate import Estimate
 from tilecast.model.llm import Step
@@ -15,6 +16,7 @@ from tilecast.readable import duration, listed, percent, size
 from tilecast.serving import Generation
 
 NOTICEABLE = 1.005
+NEGLIGIBLE = 0.0005  # of the time
 
 
 def section(heading: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -96,6 +98,7 @@ def gap(terms: Sequence[gaps.Term], whole: str = "the estimate") -> None:
     rows = [
         [name, "+" * (i > 0 and us > 0) + duration(us), bar(us / total_us)]
         for i, (name, us) in enumerate(terms)
+        if abs(us) >= NEGLIGIBLE * total_us or not i
     ]
     section(f"From the ideal to {whole}", ["", "", ""], [*rows, ["estimate", duration(total_us), ""]])
 
@@ -110,10 +113,15 @@ def doublings(result: Estimate | Step | Generation) -> None:
             f"{one.speedup:.2f}x",
             (verdicts.longer_phase(one.result) if isinstance(one.result, Generation) else one.result).bound,
             bar(one.speedup - 1),
+            side_effects.other_splits(result, one.result),
         ]
         for one in tried
         if max(one.speedup, 1 / one.speedup) >= NOTICEABLE
     ]
-    section("Doubling one figure (--set FIGURE=2x)", ["figure", "time", "speed-up", "bound then", ""], rows)
+    section(
+        "Doubling one figure (--set FIGURE=2x)", ["figure", "time", "speed-up", "bound then", "", ""], rows
+    )
     if idle := [one.change for one in tried if max(one.speedup, 1 / one.speedup) < NOTICEABLE]:
-        print_table([""], [[Styled(f"No gain from {listed(idle, 'or')}.", "dim")]], INDENT)
+        say_footnote(f"No gain from {listed(idle, 'or')}.")
+    if stuck := [one.change for one in tried if side_effects.keeps_its_tiles(result, one.result, one.change)]:
+        say(respelled(side_effects.fixed_tiles(listed(stuck, "or")), flag), style="dim")

@@ -121,7 +121,9 @@ def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
         (tiles.threads, tiles.regs, tiles.smem_bytes),
         (Blocks.alike(shares * grid.columns, steps / tiles.stages),),
     )
-    main = Launch("paged decode", "own-paged", *resources, blocks, operands, step, ends, work.dtype, lookups=2)
+    main = Launch(
+        "paged decode", "own-paged", *resources, blocks, operands, step, ends, work.dtype, lookups=2
+    )
     main = main._replace(splits=min(shares, ceil_div(max(lengths), steps)))
     yield (
         (main, _combine(work, grid, main.splits, part_bytes, split_bytes)) if grid.combine_blocks else (main,)
