@@ -44,6 +44,11 @@ def metric(value: float, unit: str) -> str:
     return f"{digits(value / scale)} {prefix}{unit}"
 
 
+def energy(joules: float) -> str:
+    unit, scale = _unit(joules, {"µJ": 1e-6, "mJ": 1e-3, "J": 1, "kJ": 1e3, "MJ": 1e6})
+    return f"{digits(joules / scale)} {unit}"
+
+
 def percent(share: float) -> str:
     return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
 

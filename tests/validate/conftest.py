@@ -6,6 +6,7 @@ from tilecast.hw_profiles import load_gpu
 from tilecast.validate.measure import card as card_module
 from tilecast.validate.measure.microbenchmarks import Probed
 from tilecast.validate.measure.nsight import Counters
+from tilecast.validate.measure.power import Sustained
 from tilecast.validate.measure.stopwatch import Timing
 from tilecast.validate.measure.trace import Launched
 
@@ -47,6 +48,11 @@ class ModelCard(card_module.Card):
         self.timed.append(trial)
         return Timing(self.slowdown * trial.predicted_us(self.truth), 0.3)
 
+    def sustain(self, trial):
+        assert not self.profiled
+        estimate = trial.predict(self.truth)
+        return Sustained(estimate.sustained_us, 1.1 * estimate.watts, 1500.0, self.truth.power_limit)
+
     def trace(self, trials):
         self.profiled = True
         return [Launched(1, "1x2x3", 128, 255, 65536, f"{trial.impl}_kernel") for trial in trials]
@@ -75,6 +81,7 @@ def card(monkeypatch, tmp_path):
     stand_in = ModelCard()
     monkeypatch.setattr(card_module, "Card", lambda: stand_in)
     monkeypatch.setattr("tilecast.validate.measure.run.LIBRARY_SHAPES", 1)
+    monkeypatch.setattr("tilecast.validate.measure.run.POWER_SHAPES", 2)
     monkeypatch.setattr("tilecast.validate.measure.run.OWN_SHAPES", 1)
     monkeypatch.setattr("tilecast.cli.commands.calibrate.LIBRARY_SHAPES", 2)
     monkeypatch.chdir(tmp_path)

@@ -70,13 +70,13 @@ def test_request_timings_of_one_model(no_gpu, capsys):
 
 def test_a_users_own_file_keeps_its_keys_and_comments(no_gpu):
     Path("lab.toml").write_text(
-        'base = "mi300x"\n# the second rack\npower_limit = "600 W"\nhbm_efficiency = 0.9\n'
+        'base = "mi300x"\n# the second rack\npower_limit = "800 W"\nhbm_efficiency = 0.9\n'
     )
     write_gemm_timings("lab.toml")
     assert run(["calibrate", "--from", "timings.csv", "-o", "new.toml"]) == 0
     assert "# the second rack" in Path("new.toml").read_text()
     new = load_gpu("new.toml")
-    assert new.power_limit == 600 and new.measured.hbm_efficiency < 0.7
+    assert new.power_limit == 800 and new.measured.hbm_efficiency < 0.7
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,13 @@ def errors_pct(shared):
             for engine in ("vllm", "sglang")
         ],
         ("mi300x", "attention prefill bf16, aiter-mha", 6),
+        *[
+            ("b200", f"{call}, {kv_dtype} cache, aic12-{engine}", 10)
+            for call in ("attention prefill", "attention decode", "MLA decode")
+            for kv_dtype in ("bf16", "fp8")
+            for engine in (("sglang",) if "MLA" in call else ("vllm", "sglang"))
+        ],
+        ("mi300x", "MLA decode, moonmath-mla-aiter", 12),
         ("h100-sxm", "MLA decode, aic-sglang", 7),
         ("h200", "MLA decode, aic-sglang", 7),
     ],

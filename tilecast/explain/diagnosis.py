@@ -12,7 +12,7 @@ from tilecast.model.estimate import Estimate
 from tilecast.model.predict import predict
 from tilecast.model.result import Result
 from tilecast.model.schedules.choice import KernelChoice
-from tilecast.model.timing.power import throttle_us
+from tilecast.model.timing.power import Load, throttle_us
 from tilecast.model.workloads import Attention, Elementwise, Workload
 from tilecast.readable import duration
 
@@ -155,11 +155,12 @@ class Diagnosis(Result):
         calls, free_us, other_us = [], 0.0, self.idle_us
         for one, estimate in pairs:
             if estimate and one.work.instead is None:
-                calls.append((one.calls / self.gpu_count, estimate.launches))
+                calls.append((one.calls / self.gpu_count, estimate.load))
                 free_us += one.calls * (estimate.time_us - estimate.throttle_us)
             else:
                 other_us += one.time_us
-        added_us = self.gpu_count * throttle_us(gpu, calls, other_us / self.gpu_count)
+        load = Load.total([*calls, (1 / self.gpu_count, Load(other_us))])
+        added_us = self.gpu_count * throttle_us(gpu, load)
         return 1 + added_us / (free_us + other_us)
 
 

@@ -75,9 +75,14 @@ TIME = _declare(
         "evidence", "", "Whose timings check it: measured (ours), published or extrapolated (none)."
     ),
     flops=Key("work", "FLOP", "Useful FLOPs: masked scores do not count, and backward is 2.5 times forward."),
-    tflops=Key(
-        "rate", "TFLOP/s", "Useful FLOPs over the time.", lambda one: one.flops / one.time_us / 1e6, -1
-    ),
+    tflops=Key("rate", "TFLOP/s", "One GPU's useful FLOPs over the time.", power=-1),
+)
+POWER = _declare(
+    watts=Key("power", "W", "One GPU's board power, when the work runs over and over."),
+    joules=Key("energy", "J", "One GPU's energy for each such run; for requests, of the whole batch."),
+)
+SUSTAINED = _declare(
+    sustained_us=Key("sustained", "us", "The time of each such run, once the clock has settled.", power=1)
 )
 TRAFFIC = _declare(
     "traffic",
@@ -109,6 +114,8 @@ KERNEL: Keys = {
         splits=Key("splits", "", "The pieces that it cuts the keys into."),
     ),
     **_keys("occupancy reason", of="main.occupancy"),
+    **POWER,
+    **SUSTAINED,
 }
 SIMULATION = _declare(
     simulated_us=Key("simulated", "us", "The time of the block-by-block simulation.", _simulated_us),
@@ -131,6 +138,8 @@ STEP: Keys = {
     **_declare(experts_touched=Key("experts", "", "Experts that a GPU reads per layer.", experts_touched)),
     "reason": lambda _: None,
     **FORMATS,
+    **POWER,
+    **SUSTAINED,
 }
 MEMORY: Keys = {
     **_declare(
@@ -191,6 +200,8 @@ REQUESTS: Keys = {
     "bound": lambda run: longer_phase(run).bound,
     **SPECULATION,
     **FORMATS,
+    **_keys("tflops"),
+    **POWER,
 }
 CHOICE: Keys = {
     **_declare(

@@ -41,6 +41,15 @@ class Measured(Table):
     burst_ms: float = _within(0.5, 100, "the longest call that the power limit spares when repeated", 3.0)
     hbm_power_share: float = _within(0, 1, "power of HBM at full rate over that of the tensor cores", 0.4)
     vector_power_share: float = _within(0, 1, "the same for CUDA cores that are busy", 0.2)
+    idle_power: float = _within(
+        0, 0.5, "share of the TDP that is drawn with no work, at the boost clock", 0.17
+    )
+    fabric_power: float = _within(0, 1, "share that the chip adds to take in HBM's rated bandwidth", 0.3)
+    l2_power: float = _within(0, 2, "share that L2 adds at its rated bandwidth", 0.5)
+    sram_power: float = _within(0, 2, "share that shared memory adds at its rated bandwidth", 0.6)
+    padding_energy: float = _within(
+        0, 1, "energy of a FLOP on a tile's padding over that of a useful one", 0.3
+    )
     hbm_latency_us: float = _within(0.05, 2, "one dependent load from HBM")
     l2_latency_us: float = _within(0.02, 1, "one dependent load from L2")
     launch_us: float = _within(0.3, 10, "from one kernel's end to the next one's start, in a graph")

@@ -10,7 +10,7 @@ from typing import Any
 from tilecast.errors import InputError, unknown
 from tilecast.hw_profiles import families
 from tilecast.hw_profiles.architectures import ARCHITECTURES
-from tilecast.hw_profiles.figures import DIMENSIONS, RATED, amend, override
+from tilecast.hw_profiles.figures import DIMENSIONS, RATED, amend, override, table_in
 from tilecast.hw_profiles.migration import with_kernel_tables
 from tilecast.hw_profiles.reading import checked, is_path, read_profile
 from tilecast.hw_profiles.schema import CHIP_RATES, Gpu
@@ -34,6 +34,15 @@ _ALIASES = {
 }
 _BRANDS = {"nvidia", "amd", "geforce", "instinct", "radeon", "oam"}
 _DATASHEET = ("architecture", "sms", "clock", "hbm_capacity", "hbm_bandwidth")
+# A file with one of these describes another chip, or measurements: it is no built-in GPU with a new limit.
+_AT_ITS_OWN_LIMIT = {
+    "sms",
+    "clock",
+    "tensor_rate",
+    "tensor_flops_per_clock",
+    "tensor_efficiency",
+    "sustained_efficiency",
+}
 
 GpuLike = Gpu | str | Path
 
@@ -70,6 +79,7 @@ def _builtin(name: str) -> Gpu:
     keys = tomllib.loads((GPU_FOLDER / f"{name}.toml").read_text("utf-8"))
     del keys["format_version"]
     keys |= {"name": name, "accuracy": families.accuracy(name)}
+    keys |= {"tdp": keys["power_limit"]} if "power_limit" in keys else {}
     if "base" not in keys:
         return checked(Gpu, keys | {"kernels": families.kernel_constants(keys["architecture"])})
     base = _builtin(keys.pop("base"))
@@ -87,9 +97,15 @@ def _from_keys(path: Path, keys: dict[str, Any]) -> Gpu:
             raise unknown("architecture", keys["architecture"], ARCHITECTURES)
 
     base = _base_of(keys)
+    if "power_limit" in keys and (
+        "base" not in keys or _AT_ITS_OWN_LIMIT & {*keys, *table_in(keys, "measured")}
+    ):
+        keys.setdefault("tdp", keys["power_limit"])
     if keys.pop("base", None) is None:
         stated = {CHIP_RATES[name][0] if name in CHIP_RATES else name for name in keys}
-        keys["unstated"] = tuple(name for name in RATED if name not in stated and getattr(base, name))
+        keys["unstated"] = tuple(
+            name for name in RATED if name not in {*stated, "tdp"} and getattr(base, name)
+        )
     if keys.get("architecture", base.architecture) != base.architecture:
         base = checked(Gpu, dict(base) | {"kernels": families.kernel_constants(keys["architecture"])})
     lender = "" if "measured" in keys else base.name

@@ -7,8 +7,9 @@ import re
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
+from tilecast.errors import InputError
 from tilecast.hw_profiles.architectures import ARCHITECTURES, Architecture, Capability
 from tilecast.hw_profiles.constants import Accuracy, HostCosts, KernelConstants, Measured, Table
 from tilecast.hw_profiles.units import BANDWIDTH, CAPACITY, FLOP_RATE, FREQUENCY, NUMBER, POWER, Dimension
@@ -57,7 +58,8 @@ class Gpu(Table):
     fp4_speedup: Number = _optional("fp4 tensor rate over 16-bit")
     vector_flops_per_clock: Number = _figure("fp32 FLOPs of one SM's CUDA cores")
     exps_per_clock: Number = _figure("exponentials of one SM")
-    power_limit: Watts = _figure("board power; its effect is in sustained_efficiency")
+    power_limit: Watts = _figure("the most board power that it may draw for long, as nvidia-smi sets it")
+    tdp: Watts = _figure("the power limit that it is sold with, at which its efficiencies hold")
 
     hbm_capacity: Bytes = _figure("memory, as the driver reports it")
     hbm_bandwidth: Bandwidth = _figure("memory bandwidth")
@@ -89,6 +91,12 @@ class Gpu(Table):
     unstated: tuple[str, ...] = ()  # the figures that a file with no base left to its reference GPU
     overrides: tuple[str, ...] = ()
     file: str = ""  # the profile's whole path, unless it is built in
+
+    @model_validator(mode="after")
+    def _can_work(self) -> Self:
+        if self.power_limit <= (idle_w := self.measured.idle_power * self.tdp):
+            raise InputError(f"power_limit must be over the {idle_w:.0f} W that this GPU draws when idle")
+        return self
 
     def __hash__(self) -> int:
         return self._fingerprint
@@ -145,6 +153,11 @@ class Gpu(Table):
     @property
     def l2_bandwidth(self) -> float:
         return self.sms * self.l2_bytes_per_clock * self.clock
+
+    def sums_in_switch(self, gpus: int) -> bool:
+        """Whether the switch that joins a group of `gpus` can do their all-reduce."""
+        linked = self.link_topology == "switch" and self.link_bandwidth > 0 and 2 < gpus <= self.link_gpus
+        return linked and self.has("nvlink_sharp")
 
     def peer_bandwidth(self, gpus: int) -> float:
         """Bytes a second that one of a group of `gpus` can send to the others."""

@@ -11,13 +11,14 @@ from tilecast.model.resources import Bound, Busy, Traffic
 from tilecast.model.result import Result
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.timing.core import TimedLaunch, time_launch
+from tilecast.model.timing.power import Load, Sustainable, load_of
 from tilecast.model.workloads import Collective, Workload
 
 IDLE = Launch("none", "elementwise", 32, 0, 0, (Blocks.alike(1, 0),), ())  # the `main` of host work
 
 
 @dataclass(frozen=True)
-class Estimate(Result):
+class Estimate(Result, Sustainable):
     """What one call costs on one GPU, and why."""
 
     workload: Workload
@@ -48,7 +49,10 @@ class Estimate(Result):
         """Useful FLOPs or unavoidable bytes at rated peaks."""
         work, gpu = self.workload, self.gpu
         if isinstance(work, Collective):
-            return 1e6 * work.sent_bytes / gpu.peer_bandwidth(work.gpus)
+            in_switch = work.op == "allreduce" and gpu.sums_in_switch(work.gpus)
+            return (
+                1e6 * (work.switched_bytes if in_switch else work.sent_bytes) / gpu.peer_bandwidth(work.gpus)
+            )
         return 1e6 * max(work.flops / peak_flops(gpu, work.dtype), work.min_bytes / gpu.hbm_bandwidth)
 
     @cached_property
@@ -60,6 +64,18 @@ class Estimate(Result):
     @property
     def flops(self) -> float:
         return self.workload.flops
+
+    @property
+    def tflops(self) -> float:
+        return self.flops / self.time_us / 1e6
+
+    @cached_property
+    def load(self) -> Load:
+        return load_of(self.gpu, self.launches, self.flops, self.host_us)
+
+    @property
+    def _loaded(self) -> tuple[Gpu, Load]:
+        return self.gpu, self.load
 
     @cached_property
     def main(self) -> TimedLaunch:

@@ -11,7 +11,7 @@ from tilecast.model.schedules import schedule
 from tilecast.model.schedules.choice import LIBRARY_DEFAULTS, KernelChoice
 from tilecast.model.timing.core import TimedLaunch, retimed, time_launch
 from tilecast.model.timing.occupancy import CannotLaunchError
-from tilecast.model.timing.power import outlasts_burst, throttle_us
+from tilecast.model.timing.power import load_of, may_throttle, throttle_us
 from tilecast.model.workloads import HostWork, Workload
 
 
@@ -47,8 +47,8 @@ def _estimate(
     engine = None if choice.in_model_graph else choice.engine
     host_us = _host_us(engine, gpu, "graph_launch_us") if engine else 0.0
     time_us, throttle = time_us + host_us, 0.0
-    if outlasts_burst(gpu, time_us):
-        throttle = throttle_us(gpu, [(1, launches)], host_us)
+    if may_throttle(gpu, time_us):
+        throttle = throttle_us(gpu, load_of(gpu, launches, workload.flops, host_us))
     return Estimate(workload, gpu, impl, launches, time_us + throttle, throttle, host_us, choice=choice)
 
 

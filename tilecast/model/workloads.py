@@ -295,6 +295,11 @@ class Collective:
         """What each GPU sends: at each pass, all of the buffer but its own share."""
         return self.bytes if self.op == "send" else self.passes * self.bytes * (1 - 1 / self.gpus)
 
+    @property
+    def switched_bytes(self) -> float:
+        """The same, if the switch sums an all-reduce: its buffer, and then its share of the sum."""
+        return self.bytes * (1 + 1 / self.gpus)
+
 
 @dataclass(frozen=True)
 class HostWork:

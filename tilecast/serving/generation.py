@@ -9,6 +9,7 @@ from tilecast.model.llm.deployment import Deployment
 from tilecast.model.llm.footprint import Memory
 from tilecast.model.llm.step import Operation, Step, range_of, weakest_of
 from tilecast.model.result import Result
+from tilecast.model.timing.power import idle_watts
 from tilecast.serving.requests import Requests
 from tilecast.serving.speculation import Speculation
 
@@ -31,6 +32,7 @@ class Generation(Result):
     memory: Memory = field(repr=False)
     price: float | None = None  # dollars a GPU-hour
     users: int | None = None
+    prefill_step_share: float = 0.0  # of the time, spent in steps that hold a prompt
 
     @property
     def input_len(self) -> int:
@@ -60,6 +62,28 @@ class Generation(Result):
     @property
     def tokens_per_s_per_gpu(self) -> float:
         return self.tokens_per_s / self.deployment.gpus
+
+    @property
+    def tflops(self) -> float:
+        """Of one GPU, on average over the typical steps."""
+        return sum(share * step.tflops for step, share in self._busy_shares)
+
+    @property
+    def watts(self) -> float:
+        """The same. The GPU idles through `step_overhead_us`."""
+        idle_w = idle_watts(self.deployment.gpu)
+        return idle_w + sum(share * (step.watts - idle_w) for step, share in self._busy_shares)
+
+    @property
+    def joules(self) -> float:
+        """Of one GPU, for the whole batch."""
+        return self.watts * self.latency_s
+
+    @property
+    def _busy_shares(self) -> list[tuple[Step, float]]:
+        phases = (self.prefill, self.prefill_step_share), (self.decode, 1 - self.prefill_step_share)
+        overhead_us = self.requests.step_overhead_us
+        return [(step, share * step.time_us / (step.time_us + overhead_us)) for step, share in phases]
 
     @property
     def cost_per_mtok(self) -> float | None:

@@ -48,6 +48,7 @@ class RequestTiming(NamedTuple):
     later_us: float  # from there to its last
     wait_us: float = 0.0  # before its prefill
     stall_us: float = 0.0  # the longest step that it shares with others' prompts
+    mixed_us: float = 0.0  # of `later_us`, all such steps
 
 
 class Server:
@@ -83,6 +84,7 @@ class Server:
             prefill=timing.prefill,
             decode=decoding.typical,
             prefill_share=max(0.0, 1 - decode_share),
+            prefill_step_share=(timing.first_us + timing.mixed_us) / (timing.first_us + timing.later_us),
             speculation=decoding.speculation,
             memory=self.memory(batch),
         )
@@ -118,9 +120,9 @@ class Server:
         lighter_share = most - mean_prompts
         request_us = steps * (lighter_share * lighter_us + (1 - lighter_share) * fuller.total_us / chunks)
         wait_us, stall_us = request_us * (micro_batch / running - 1), fuller.last_us if most < running else 0
-        return RequestTiming(
-            fuller.typical, decoding, fuller.total_us, request_us - fuller.total_us, wait_us, stall_us
-        )
+        later_us = request_us - fuller.total_us
+        mixed_us = later_us - (steps * lighter_share * lighter_us if most == 1 else 0)
+        return RequestTiming(fuller.typical, decoding, fuller.total_us, later_us, wait_us, stall_us, mixed_us)
 
     def _micro_batch(self, batch: int) -> int:
         """A pipeline keeps one micro-batch in each stage, so a request meets only those of its own."""

@@ -19,6 +19,7 @@ from tilecast.tables.sweeps import parse_overrides
 
 MAX_COLUMNS = 1000
 TIMES = ("time_us", "latency_s", "tpot_ms", "ttft_ms")  # the first that a row has gives its error_pct
+SCORED = (*TIMES, "watts", "sustained_us")  # or else the first of these
 
 _NO_VALUE = {"", "-", "\N{EN DASH}", "\N{EM DASH}", "na", "n/a", "none", "null", forms.AUTO}
 _NO_MEASUREMENT = _NO_VALUE | {"nan", "#n/a"}
@@ -90,7 +91,9 @@ def value_of(column: Column, cell: str, marks: Marks) -> Any:
         return text
     plain = unicodedata.normalize("NFKC", text)
     if column.role == "measured":
-        return _time(column, plain, marks) if column.name in TIMES else _reading(plain, marks)
+        if column.name == "watts":
+            return _watts(plain, marks)
+        return _time(column, plain, marks) if column.name in SCORED else _reading(plain, marks)
     one = INPUTS[column.argument]
     if one.is_number or (column.holds_numbers and NUMBER.fullmatch(plain := plain.removeprefix("$"))):
         return one.take(plain_number(plain, marks, whole=one.form in (forms.WHOLE, forms.BYTES)))
@@ -128,6 +131,13 @@ def _time(column: Column, text: str, marks: Marks) -> float:
     if (time := scale * parse_number(plain_number(text, marks, whole=False))) < 1e-9:
         raise InputError(f"a measured time must be positive, not {text}; leave it empty if there is none")
     return time
+
+
+def _watts(text: str, marks: Marks) -> float:
+    """With or without the unit that nvidia-smi writes."""
+    if (watts := parse_number(plain_number(text.rstrip("Ww "), marks, whole=False))) < 1e-9:
+        raise InputError(f"a measured power must be positive, not {text}; leave it empty if there is none")
+    return watts
 
 
 def _reading(text: str, marks: Marks) -> float | str:

@@ -9,7 +9,7 @@ from tilecast.explain.results import Record
 from tilecast.hw_profiles import Gpu
 from tilecast.tables import settled
 from tilecast.tables.answers import answer, gpu_record, keep_few
-from tilecast.tables.cells import TIMES, Column
+from tilecast.tables.cells import SCORED, TIMES, Column
 from tilecast.tables.read import Row, Table
 from tilecast.tables.sweeps import Point, Sweep
 
@@ -40,7 +40,7 @@ class Filling:
     hardware: Mapping[str, Sequence[Any]]  # `gpu` for rows that have none, and overrides for every row
     detailed: bool = False
     keep_going: bool = False
-    errors: dict[str, Errors] = field(default_factory=dict)  # by the time that was measured
+    errors: dict[str, Errors] = field(default_factory=dict)  # by what was measured
     refused: int = 0
     warnings: dict[str, None] = field(default_factory=dict)
     gpus: dict[str, Gpu] = field(default_factory=dict)
@@ -59,7 +59,7 @@ class Filling:
         keys += ["set", *self._overrides] if self._overrides else []
         keys += ["impl"] if "impl" in kind.defaults else []
         keys += kind.results
-        keys += ["error_pct"] if any(f"measured_{time}" in keys for time in TIMES) else []
+        keys += ["error_pct"] if any(f"measured_{key}" in keys for key in SCORED) else []
         keys += [settled.COLUMN]
         keys += ["error"] if self.keep_going else []
         return list(dict.fromkeys(keys))
@@ -97,9 +97,12 @@ class Filling:
         unasked = (name for name in ("impl", *kind.results) if name not in row.arguments)
         record |= {key: answered[key] for key in (*echoed, *unasked) if key in record and key in answered}
         record[settled.COLUMN] = settled.settled_cell(kind, point, record)
-        if (time := next((key for key in TIMES if key in row.measured), None)) and answered[time] is not None:
-            record["error_pct"] = 100 * (answered[time] / row.measured[time] - 1)
-            self.errors.setdefault(time, Errors()).add(row.line, record["error_pct"])
+        scored = [key for key in SCORED if key in row.measured and answered[key] is not None]
+        for key in (key for key in scored if key == scored[0] or key not in TIMES):
+            error_pct = 100 * (answered[key] / row.measured[key] - 1)
+            self.errors.setdefault(key, Errors()).add(row.line, error_pct)
+            if key == scored[0]:
+                record["error_pct"] = error_pct
         if self.detailed:
             nested = (key for key, value in answered.items() if isinstance(value, dict | list))
             record |= {key: answered[key] for key in nested if key not in record}

@@ -38,7 +38,7 @@ def test_blackwells_defaults_with_no_engine():
 def test_a_generated_decode_fills_one_wave_and_merges_its_own_splits(batch, kv_len, splits, lookups):
     (timed,) = tilecast.attention(gpu="b200", impl="trtllm-gen", batch=batch, kv_len=kv_len, **LLAMA).launches
     assert (timed.launch.splits, timed.launch.lookups) == (splits, lookups)
-    assert timed.launch.step.exps == 8 * 128  # 4 heads take the narrowest tile
+    assert timed.launch.step.exps == 8 * 256  # 4 heads take the narrowest tile
 
 
 def test_engines_multiply_an_fp8_cache_in_fp8():
@@ -46,7 +46,7 @@ def test_engines_multiply_an_fp8_cache_in_fp8():
     vllm, sglang = (tilecast.attention(engine=engine, **call) for engine in ("vllm", "sglang"))
     assert vllm.main.launch.dtype == sglang.main.launch.dtype == "fp8"
     assert kernels(vllm) == ["KV write", "flash forward"]
-    assert kernels(sglang)[1:4] == ["scale inversion", "scale inversion", "query cast"]
+    assert kernels(sglang)[1:4] == ["scale reset", "query maximum", "query cast"]
     assert vllm.time_us == pytest.approx(160, rel=0.1)  # as published
 
 
@@ -67,7 +67,7 @@ def test_the_generated_kernels_have_no_backward_pass():
     [
         (32, 256, 4096, 256 * 2, 576 + 512),  # 16 heads a block
         (128, 256, 4096, 256 * 2, (576 + 512) / 2),  # a pair of blocks, which each load half
-        (128, 1, 512, 8 * 4, 576 + 128),  # idle SMs: the narrow kernel, and V's columns in quarters
+        (128, 1, 256, 8 * 4, 576 + 128),  # idle SMs: the narrow kernel, and V's columns in quarters
     ],
 )
 def test_generated_mla_tiles(q_heads, batch, kv_len, blocks, tile_values):
@@ -88,7 +88,7 @@ def test_aiter_deals_one_long_sequence_to_every_cu():
     estimate = tilecast.mla(gpu="mi300x", q_heads=16, q_len=4, kv_len=150_000, kv_dtype="fp8")
     # 4,688 steps of 32 keys, 16 to a CU.
     assert estimate.main.grid.blocks == 293
-    assert estimate.time_us < 1.35 * 135  # published, for its best count of splits
+    assert estimate.time_us == pytest.approx(135, rel=0.3)  # published, for its best count of splits
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])

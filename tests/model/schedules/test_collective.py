@@ -67,3 +67,11 @@ def test_bad_input_names_its_cause():
         exchange(MIB, gpus=1)
     with pytest.raises(InputError, match="unknown `op` 'broadcast'"):
         exchange(MIB, op="broadcast")
+
+
+@pytest.mark.parametrize("gpu", ["h100", "b200", "a100", "mi300x"])
+def test_no_all_reduce_beats_its_ideal(gpu):
+    large = tilecast.collective(gpu=gpu, op="allreduce", gpus=8, bytes=4 * 2**30)
+    assert large.ideal_us < large.low_us
+    if gpu == "h100":  # the switch sums it, so each GPU sends 9/8 of the buffer and not 14/8
+        assert large.ideal_us == pytest.approx(9 / 8 * 4 * 2**30 / 450e3)

@@ -15,7 +15,7 @@ from tilecast.explain.results import Record
 from tilecast.explain.verdicts import borrowings
 from tilecast.model.inputs import INPUTS
 from tilecast.readable import counted, in_microseconds, listed
-from tilecast.tables.cells import TIMES
+from tilecast.tables.cells import SCORED, TIMES
 from tilecast.tables.fill import Filling
 from tilecast.tables.ranking import ranked
 from tilecast.tables.read import open_table
@@ -31,7 +31,7 @@ def predict(
     sweep: Sweep,
     view: View,
 ) -> None:
-    """Predict every row of a CSV table, and score the rows that have a measured time.
+    """Predict every row of a CSV table, and score the rows that have a measured time or power.
 
     The columns are the flags' names with underscores. --gpu fills in for a missing gpu column.
     """
@@ -56,7 +56,8 @@ def _draw(records: Sequence[Record], path: Path) -> None:
 
     pairs = []
     for record in (record for record in records if record.get("error_pct") is not None):
-        time = next(key for key in TIMES if record.get(f"measured_{key}"))
+        if not (time := next((key for key in TIMES if record.get(f"measured_{key}")), None)):
+            continue
         times_us = (in_microseconds(time, record[key]) for key in (time, f"measured_{time}"))
         pairs.append((record["gpu"], record.get("impl") or "", *times_us))
     if not pairs:
@@ -81,9 +82,13 @@ def _print_page(filling: Filling, page: Sequence[Record]) -> None:
     inputs = [column.key for column in columns if column.role in ("gpu", "input")]
     inputs = list(dict.fromkeys(["gpu", *inputs, *filling.hardware]))
     changing = varying(page, inputs) or [key for key in inputs if page[0][key] is not None]
+    measured = [key for key in SCORED if f"measured_{key}" in keys]
     main = [key for key in (*reversed(TIMES), "error_pct") if key in keys]
+    if measured and measured[0] not in TIMES:
+        main = [measured[0], f"measured_{measured[0]}", "error_pct"]
     main = main or filling.table.kind.leading.split()[:3]
-    results = [key for name in main for key in (name, f"measured_{name}") if key in keys]
+    pairs = (key for name in (*main, *measured) for key in (name, f"measured_{name}"))
+    results = [key for key in dict.fromkeys(pairs) if key in keys]
     others = [column.key for column in columns if column.role == "other" and column.key != COLUMN]
     extra = [key for key in dict.fromkeys([*EXTRAS, *others]) if key in keys and key not in results]
     # Room goes first to the inputs that are words, then to the measurements, and last to the extras.

@@ -24,8 +24,9 @@ def validate(
     sweep: Annotated[bool, typer.Option("--sweep", help="Test the model's first split and tile.")] = False,
     counters: Annotated[bool, typer.Option("--counters", help="Compare bytes with Nsight Compute.")] = False,
     claims: Annotated[bool, typer.Option("--claims", help="Put the papers' claims to the test.")] = False,
+    power: Annotated[bool, typer.Option("--power", help="Compare watts with NVML's energy counter.")] = False,
     every_part: Annotated[
-        bool, typer.Option("--all", help="Those three, and the checks and timings.")
+        bool, typer.Option("--all", help="Those four, and the checks and timings.")
     ] = False,
     gpu: Annotated[
         str | None,
@@ -51,13 +52,13 @@ def validate(
     from tilecast.validate.datasets.saved import SavedRuns
     from tilecast.validate.measure.card import Card, NoGpuError
 
-    extras = {"sweep": sweep, "counters": counters, "claims": claims}
+    extras = {"sweep": sweep, "counters": counters, "claims": claims, "power": power}
     asked = {"timings": not any(extras.values()), **extras}
     parts = [part for part, wanted in asked.items() if wanted or every_part]
     require_choice("format", format, (*FORMATS, "markdown") if parts == ["claims"] else FORMATS)
     if sum(map(bool, (output, saved, recorded))) > 1:
         raise InputError("give only one of `output`, `from` and `recorded`")
-    if shapes and (saved or recorded or parts != ["timings"]):
+    if shapes and (saved or recorded or parts not in (["timings"], ["power"])):
         raise InputError("`shapes` are only timed; leave out the flags that ask for something else")
     if saved and not saved.is_dir():
         raise InputError(f"`from`: {saved} is not a folder; name one that `tilecast validate` wrote")

@@ -24,6 +24,8 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
     "B": "{:,} B".format,
     "bytes": readable.size,
     "FLOP": lambda flops: readable.metric(flops, "FLOP"),
+    "W": "{:,.0f} W".format,
+    "J": readable.energy,
     "parameters": readable.parameters,
     "$": readable.dollars,
 }

@@ -24,6 +24,7 @@ def show(estimate: Estimate) -> None:
         shape=shape,
         time=summary.time_fact(estimate),
         rate=summary.rate_fact(estimate),
+        power=summary.power_fact(estimate, estimate.gpu),
         launch=_launch_fact(estimate.main),
         traffic=summary.traffic_fact(estimate.traffic),
         evidence=summary.evidence_fact(estimate.evidence),

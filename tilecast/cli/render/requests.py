@@ -33,6 +33,7 @@ def show(run: Generation) -> None:
         ITL=f"at most {duration(1e3 * run.max_gap_ms)} between two tokens",
         latency=_ranged(run, 1e3 * run.latency_s),
         throughput=_throughput_fact(run),
+        power=summary.power_fact(run, run.deployment.gpu, run.deployment.gpus),
         speculation=_speculation_fact(run.speculation) if run.speculation else "",
         memory=summary.memory_fact(run.memory),
         evidence=summary.evidence_fact(run.evidence, run.weakest),

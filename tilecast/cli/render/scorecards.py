@@ -12,7 +12,7 @@ from tilecast.hw_profiles import load_gpu
 from tilecast.readable import digits, duration, size
 from tilecast.tables.write import markdown_table
 from tilecast.validate.claims.findings import Finding, Ratio, findings
-from tilecast.validate.datasets.cases import RECORDED
+from tilecast.validate.datasets.cases import RECORDED, power_cases
 from tilecast.validate.datasets.saved import SavedRuns, timing_scores
 from tilecast.validate.scores.counters import counter_scores
 from tilecast.validate.scores.ranking import rankings
@@ -96,6 +96,19 @@ def _counters(runs: SavedRuns) -> Iterator[Section]:
     yield _section("counters", "Against Nsight Compute", text, counter_scores(runs.rows("counters")), columns)
 
 
+def _power(runs: SavedRuns) -> Iterator[Section]:
+    text = "Mean absolute error and bias of the watts and the time of calls that run over and over."
+    columns = {
+        "gpu": "gpu",
+        "label": "readings",
+        "rows": "rows",
+        "error_pct": "error %",
+        "bias_pct": "bias %",
+    }
+    lines = timing_scores(runs.rows("power"), power_cases)
+    yield _section("power", "Against NVML's energy counter", text, lines, columns)
+
+
 def _claims(runs: SavedRuns) -> Iterator[Section]:
     for report in runs.reports("claims"):
         gpu = runs.gpu_of(report)
@@ -121,6 +134,7 @@ PARTS: dict[str, Callable[[SavedRuns], Iterator[Section]]] = {
     "sweep": _sweep,
     "counters": _counters,
     "claims": _claims,
+    "power": _power,
 }
 
 
@@ -169,7 +183,7 @@ def _print_tables(sections: Sequence[Section]) -> None:
             header = [title.replace("predicted, ", "") for title in header]
             rows = [[title, *(cell.partition(" (")[0] for cell in cells)] for title, *cells in rows]
         print_table(header, rows)
-    if sections[-1].name == "claims":
+    if any(section.name == "claims" for section in sections):
         say()
         say(CLAIMS_INTRODUCTION, " Columns that name a GPU are predictions.")
 

@@ -43,6 +43,7 @@ def show(step: Step) -> None:
         experts=f"a GPU reads {touched:.3g} per layer, on average" if touched else "",
         time=summary.time_fact(step),
         rate=summary.rate_fact(step),
+        power=summary.power_fact(step, step.deployment.gpu, step.deployment.gpus),
         memory=summary.memory_fact(step.memory),
         evidence=summary.evidence_fact(step.evidence, step.weakest),
     )

@@ -7,11 +7,15 @@ from tilecast.errors import flag, respelled
 from tilecast.explain.checkpoints import weights_fact
 from tilecast.explain.remedies import WhatIf
 from tilecast.explain.verdicts import EVIDENCE, label_of
-from tilecast.hw_profiles import Evidence
+from tilecast.hw_profiles import Evidence, Gpu
 from tilecast.model.estimate import Estimate
 from tilecast.model.llm import Deployment, Memory, Step
 from tilecast.model.resources import Traffic
-from tilecast.readable import duration, metric, percent, size, span
+from tilecast.readable import duration, energy, metric, percent, size, span
+from tilecast.serving import Generation
+
+NOTABLY_SLOWER = 1.02
+POWER_READ_ON = ("h100-sxm", "h200")  # those whose recorded runs have power tables
 
 
 def say_verdict(opening: str, cause: str, remedy: WhatIf | None, fits: bool = True) -> None:
@@ -34,6 +38,18 @@ def time_fact(timed: Estimate | Step) -> str:
 def rate_fact(timed: Estimate | Step) -> str:
     flop_rate, byte_rate = (1e6 * amount / timed.time_us for amount in (timed.flops, timed.traffic.hbm_bytes))
     return f"{metric(flop_rate, 'FLOP/s')}; {metric(byte_rate, 'B/s')} from and to HBM"
+
+
+def power_fact(timed: Estimate | Step | Generation, gpu: Gpu, gpus: int = 1) -> str:
+    drawn = (
+        f"{timed.watts:,.0f} W{', the limit,' * (timed.watts >= gpu.power_limit)} and {energy(timed.joules)}"
+    )
+    fact = drawn + " per GPU" * (gpus > 1)
+    if not isinstance(timed, Generation):
+        slower = timed.sustained_us > NOTABLY_SLOWER * timed.time_us
+        fact += " when run over and over" + f", which slows it to {duration(timed.sustained_us)}" * slower
+    checked = gpu.name in POWER_READ_ON and not (gpu.overrides or gpu.file)
+    return fact if checked else f"{fact} (extrapolated)"
 
 
 def traffic_fact(traffic: Traffic) -> str:

@@ -19,7 +19,7 @@ from tilecast.model.resources import Bound, Busy, Traffic
 from tilecast.model.result import Result
 from tilecast.model.schedules import OWN, require_attention_impl
 from tilecast.model.schedules.choice import LIBRARY_DEFAULTS, KernelChoice
-from tilecast.model.timing.power import throttle_us
+from tilecast.model.timing.power import Load, Sustainable, may_throttle, throttle_us
 from tilecast.model.workloads import Attention, Collective, Elementwise, Gemm, Workload
 
 EVIDENCE_SHARE = 0.1  # of the time, from which an operation's evidence counts
@@ -39,8 +39,8 @@ class Operation:
 
 
 @dataclass(frozen=True)
-class Step(Result):
-    """What one forward step costs. FLOPs and traffic are one GPU's, summed over a pipeline's stages."""
+class Step(Result, Sustainable):
+    """One forward step. FLOPs, traffic and energy are one GPU's, summed over a pipeline's stages."""
 
     deployment: Deployment
     parts: tuple[Part, ...]
@@ -86,6 +86,14 @@ class Step(Result):
     @property
     def flops(self) -> float:
         return sum(op.count * op.estimate.flops for op in self._useful)
+
+    @property
+    def tflops(self) -> float:
+        return self.flops / self.time_us / 1e6
+
+    @cached_property
+    def _loaded(self) -> tuple[Gpu, Load]:
+        return self.deployment.gpu, _load_of(self._calls)
 
     @property
     def traffic(self) -> Traffic:
@@ -139,15 +147,18 @@ def time_step(deployment: Deployment, *parts: Part, in_a_row: float = 1) -> Step
     for times, its_calls in forward_calls(deployment, parts):
         for name, group, work, repeats, stand_in in its_calls:
             counts[name, group, work, stand_in] += times * repeats
-    calls, launches, free_us, host_us = [], [], 0.0, 0.0
+    calls, free_us = [], 0.0
     for (name, group, work, stand_in), count in counts.items():
         estimate = estimate_of(work, group == "elementwise", stand_in)
         time_us = count * (estimate.time_us - estimate.throttle_us)
         calls.append((name, group, count, estimate, time_us))
-        launches.append((in_a_row * count, estimate.launches))
-        free_us, host_us = free_us + time_us, host_us + count * estimate.host_us
-    throttle = throttle_us(gpu, launches, in_a_row * host_us) / in_a_row
+        free_us += time_us
+    throttle = throttle_us(gpu, _load_of(calls), in_a_row) if may_throttle(gpu, in_a_row * free_us) else 0.0
     return Step(deployment, parts, tuple(calls), free_us + throttle, throttle)
+
+
+def _load_of(calls: Iterable[tuple[str, Group, int, Estimate, float]]) -> Load:
+    return Load.total([(count, estimate.load) for _, _, count, estimate, _ in calls])
 
 
 @lru_cache(maxsize=8)

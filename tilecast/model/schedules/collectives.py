@@ -31,10 +31,8 @@ def nccl_plans(work: Collective, gpu: Gpu, choice: KernelChoice) -> Iterator[Pla
     hops = work.passes * (work.gpus - 1)
     yield _exchange(work, "low-latency ring", "nccl-ll", work.sent_bytes, hops)
     yield _exchange(work, "ring", "nccl", work.sent_bytes, hops)
-    switched = gpu.link_topology == "switch" and gpu.link_bandwidth and 2 < work.gpus <= gpu.link_gpus
-    if work.op == "allreduce" and switched and gpu.has("nvlink_sharp"):
-        # Each GPU sends its buffer to be summed, and then its share of the sum.
-        yield _exchange(work, "in the switch", "nccl-nvls", work.bytes * (1 + 1 / work.gpus), 0)
+    if work.op == "allreduce" and gpu.sums_in_switch(work.gpus):
+        yield _exchange(work, "in the switch", "nccl-nvls", work.switched_bytes, 0)
 
 
 def vllm_plans(work: Collective, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:

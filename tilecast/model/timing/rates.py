@@ -42,4 +42,5 @@ class Rates:
         self.l2_byte_us = 1e6 / (gpu.l2_bandwidth * measured.l2_efficiency)
         has_llc = gpu.llc_capacity and gpu.llc_bandwidth
         self.llc_byte_us = 1e6 / (gpu.llc_bandwidth * measured.llc_efficiency) if has_llc else 0.0
-        self.burst_efficiency = measured.tensor_efficiency
+        # A raised limit leaves a burst more power too. timing/power.py slows the bursts under a lowered one.
+        self.burst_efficiency = measured.tensor_efficiency * max(1.0, gpu.power_limit / gpu.tdp) ** 0.5

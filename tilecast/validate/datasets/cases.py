@@ -23,6 +23,7 @@ STEP_WEIGHT = 2.0  # steps are few, and they are what most users ask about
 SECOND_HARNESS = [RECORDED / "h100-sxm" / f"{name}.csv" for name in ("attention", "gemm", "model")]
 SECOND_HARNESS_WEIGHT = 2.0
 REQUEST_TIMES = ("ttft_ms", "tpot_ms", "latency_s")
+POWER_READINGS = {"watts": "watts", "sustained_us": "time"}
 DECODER_STEP = "our decoder's step"  # the only timings of its GEMMs and small kernels, so always fitted
 
 
@@ -42,8 +43,23 @@ def recorded_cases() -> list[Case]:
         if path in SECOND_HARNESS
         else replace(case, fitted=not case.label.endswith("step") or case.label == DECODER_STEP)
         for path in sorted(RECORDED.glob("*/*.csv"))
-        for case in cases_of(read_rows(path))
+        for rows in [read_rows(path)]
+        for case in (*cases_of(rows), *power_cases(rows))
     ]
+
+
+def power_cases(rows: Iterable[Row]) -> Iterator[Case]:
+    """The watts and the pace of calls that ran over and over. A case holds either as if it were a time."""
+    for row in rows:
+        for key, title in POWER_READINGS.items():
+            if row.gpu and key in row.measured:
+                fold = _label_and_fold(row.arguments, row.predict(row.gpu))[1]
+                label = f"{title} of sustained {row.kind.name}"
+                yield Case(row.gpu.name, partial(_reading, row, key), row.measured[key], label, fold)
+
+
+def _reading(row: Row, key: str, gpu: Gpu) -> Elapsed:
+    return Elapsed(getattr(_as_timed(row, gpu), key))
 
 
 def cases_of(rows: Iterable[Row]) -> list[Case]:

@@ -27,7 +27,8 @@ GEMM_QUIRKS = {
 
 def product_cases(folder: Path) -> Iterator[Case]:
     """Every usable row of the folder's gemm.csv, moe.csv and collectives.csv."""
-    return folder_cases(folder, gemm=_gemm, moe=_experts, collectives=_collective)
+    yield from folder_cases(folder, gemm=_gemm, moe=_experts, collectives=_collective)
+    yield from folder_cases(folder / "kernels", collectives_b200=_collective)
 
 
 def _gemm(row: Row, gpu: Gpu) -> Iterator[Case]:

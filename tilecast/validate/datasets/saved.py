@@ -1,7 +1,7 @@
 """Read runs back: a folder that `validate` wrote, or those that ship in the package."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from tilecast.files import read_text
 from tilecast.hw_profiles import Gpu, load_gpu
 from tilecast.tables.read import Row, read_rows
 from tilecast.validate.datasets.cases import RECORDED, cases_of
-from tilecast.validate.fit.solver import unfitted
+from tilecast.validate.fit.solver import Case, unfitted
 from tilecast.validate.measure.checks import Verdict
 from tilecast.validate.measure.logbook import FORMAT_VERSION
 from tilecast.validate.scores.accuracy import Score, scores
@@ -58,13 +58,15 @@ class SavedRuns:
         return self.gpu or load_gpu(report.gpu)
 
 
-def timing_scores(rows: Sequence[Row]) -> list[Score]:
-    """Today's predictions against the rows' measured times."""
+def timing_scores(
+    rows: Sequence[Row], read: Callable[[Sequence[Row]], Iterable[Case]] = cases_of
+) -> list[Score]:
+    """Today's predictions against the rows' measured times, or whatever else is `read` from them."""
     # A case applies its own row's `set`.
     gpus = {
         gpu.name: load_gpu(gpu.file or gpu.name) if gpu.overrides else gpu for row in rows if (gpu := row.gpu)
     }
-    return scores(unfitted(cases_of(rows), gpus))
+    return scores(unfitted(read(rows), gpus))
 
 
 def _read_report(path: Path) -> Report:

@@ -31,6 +31,8 @@ class Draft:
         else:
             self._keys = tomlkit.parse(read_text(Path(start)))
             self._keys["format_version"] = FORMAT_VERSION
+            if self.gpu.tdp != self.gpu.power_limit:  # beside efficiencies, its limit would pass for its TDP
+                self._keys["tdp"] = DIMENSIONS["tdp"].format(self.gpu.tdp)
 
     def set_rated(self, title: str, figures: Mapping[str, float]) -> dict[str, str]:
         """Take the figures that differ from the profile's, and return those with their units."""

@@ -13,6 +13,7 @@ from tilecast.hw_profiles import Gpu, load_gpu
 from tilecast.hw_profiles.architectures import ARCHITECTURES
 from tilecast.validate.measure.microbenchmarks import Probed, probe
 from tilecast.validate.measure.nsight import Counters, read_counters
+from tilecast.validate.measure.power import Sustained, sustain
 from tilecast.validate.measure.serving.trials import is_installed
 from tilecast.validate.measure.stopwatch import Stopwatch, Tensor, Timing
 from tilecast.validate.measure.trace import Launched, trace
@@ -101,6 +102,9 @@ class Card:
 
     def time(self, trial: Trial) -> Timing:
         return self.stopwatch.time(trial.prepare)
+
+    def sustain(self, trial: Trial) -> Sustained:
+        return sustain(self.stopwatch, trial.prepare)
 
     def trace(self, trials: Sequence[Trial]) -> list[Launched]:
         return trace([trial.prepare for trial in trials], self.stopwatch.pool)

@@ -23,6 +23,10 @@ class Fa3Trial(AttentionTrial):
     def of(cls, trial: AttentionTrial, given: Given = "") -> Self:
         return cls(**vars(replace(trial, impl="fa3")), given=given)
 
+    @property
+    def library(self) -> str:
+        return "FlashAttention-3"
+
     def bind(self, *inputs: Tensor) -> Call:
         fa3, (q, k, v) = fa3_interface(), inputs
         if self.phase == "prefill":

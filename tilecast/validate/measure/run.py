@@ -9,6 +9,7 @@ from tilecast.validate.claims.findings import claim_trials
 from tilecast.validate.measure.card import INSTALL
 from tilecast.validate.measure.checks import awkward_trials, check, verdicts
 from tilecast.validate.measure.logbook import Logbook
+from tilecast.validate.measure.power import power_trials
 from tilecast.validate.measure.serving.shapes import serving_trials
 from tilecast.validate.measure.shapes import library_trials, own_trials
 from tilecast.validate.measure.trials import Trial
@@ -16,6 +17,7 @@ from tilecast.validate.scores.counters import counter_trials
 from tilecast.validate.scores.ranking import sweep_trials
 
 LIBRARY_SHAPES, OWN_SHAPES = 8, 6  # of the least common family
+POWER_SHAPES = 5  # of each family, at 1.7 s a shape
 
 
 @dataclass(frozen=True)
@@ -28,13 +30,13 @@ class Run:
     shapes: Sequence[Trial] = ()  # the user's, in place of the sample
 
     def measure(self, parts: Collection[str]) -> None:
-        """`parts` are among timings, sweep, claims and counters."""
+        """`parts` are among timings, sweep, claims, power and counters."""
         card = self.logbook.card
         if not card.has_kernels:
             if {"sweep", "claims"} & set(parts):
                 raise InputError(f"`sweep` and `claims` run our kernels, which need numba-cuda: {INSTALL}")
             self.note(f"Our kernels need numba-cuda ({INSTALL}), so only the libraries' are measured.")
-        elif not self.shapes:
+        elif not self.shapes and set(parts) != {"power"}:
             self.note("Compiling our kernels, which takes a minute or two the first time")
             card.compile_kernels()
         if "timings" in parts:
@@ -43,6 +45,8 @@ class Run:
             self.logbook.time(self.progress(list(sweep_trials(self.gpu, self.seed)), "sweeping"), "sweep")
         if "claims" in parts:
             self._claims()
+        if "power" in parts:  # last of the timings, since it heats the card
+            self._power()
         self.logbook.name_kernels()
         if "counters" in parts:
             trials = counter_trials(self.gpu, self.seed, card.has_kernels)
@@ -69,6 +73,23 @@ class Run:
             wrong = {one.trial.impl for one in checks if not one.passed}
             trials = [trial for trial in trials if trial.impl not in wrong]  # their speed would mean nothing
         self.logbook.time(self.progress(trials, "timing"))
+
+    def _power(self) -> None:
+        wanted = self.shapes or power_trials(self.gpu, self.seed, POWER_SHAPES)
+        for trial in self.progress(self.logbook.installed(wanted, self.note), "power"):
+            try:
+                found = self.logbook.card.sustain(trial)
+            except InputError as error:
+                self.note(f"Power is not measured: {error}")
+                return
+            except RuntimeError as error:
+                self.logbook.skipped[trial] = str(error).partition("\n")[0]
+                continue
+            figures = {"sustained_us": round(found.sustained_us, 2), "watts": round(found.watts)}
+            limit = None if found.limit_w == self.gpu.power_limit else f"power_limit={found.limit_w:g}W"
+            self.logbook.add(
+                f"power-{trial.table}", trial, figures | {"sm_mhz": round(found.sm_mhz), "set": limit}
+            )
 
     def _claims(self) -> None:
         time_us: dict[str, float] = {}

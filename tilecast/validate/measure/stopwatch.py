@@ -114,18 +114,22 @@ class Stopwatch:
 
     def time(self, prepare: Prepare) -> Timing:
         """The time of one launch of the call that `prepare` returns."""
+        graph, calls = self.graph_of(prepare)
+        # The GPU idles for as long as it last worked, so that one case's heat does not slow the next.
+        time.sleep(max(0.0, self._rested_at - time.monotonic()))
+        replays_us = [self.replay_us(graph) for _ in range(1 + REPLAYS)]
+        self._rested_at = time.monotonic() + sum(replays_us) / 1e6
+        return Timing.of(replays_us[1:], len(calls))
+
+    def graph_of(self, prepare: Prepare) -> tuple[Any, list[Call]]:
+        """A graph of launches, and their calls, which keep its inputs alive."""
         self.pool.rewind()
         first = prepare(self.pool.draw)
         first()  # compiles, plans and loads, none of which can be captured
         launch_us = self.replay_us(capture([first]))
         launches = launch_count(launch_us, self.pool.drawn_bytes, self.pool.size_bytes)
         calls = [first, *(prepare(self.pool.draw) for _ in range(launches - 1))]
-        graph = capture(calls)
-        # The GPU idles for as long as it last worked, so that one case's heat does not slow the next.
-        time.sleep(max(0.0, self._rested_at - time.monotonic()))
-        replays_us = [self.replay_us(graph) for _ in range(1 + REPLAYS)]
-        self._rested_at = time.monotonic() + sum(replays_us) / 1e6
-        return Timing.of(replays_us[1:], launches)
+        return capture(calls), calls
 
     def replay_us(self, graph: Any) -> float:
         """One replay of a graph, from a cold L2."""

@@ -12,7 +12,7 @@ from tilecast.grouping import grouped
 from tilecast.hw_profiles import load_gpu
 from tilecast.tables.read import read_rows
 from tilecast.tables.write import markdown_table
-from tilecast.validate.datasets.cases import RECORDED
+from tilecast.validate.datasets.cases import RECORDED, Elapsed
 from tilecast.validate.fit.solver import Scored
 from tilecast.validate.scores.accuracy import coverage, scores
 from tilecast.validate.scores.counters import counter_scores
@@ -59,7 +59,10 @@ def rewrite(page: Path, scored: Sequence[Scored]) -> None:
             text = text[: found.start(1)] + section + text[found.end(1) :]
     write_text(page, text)
     if own:
-        _plot(own, page.parent / "images" / "accuracy.png")
+        _plot(
+            [row for row in own if not isinstance(row.result, Elapsed)],
+            page.parent / "images" / "accuracy.png",
+        )
 
 
 def _spelt(label: str) -> str:

@@ -19,7 +19,7 @@ MFMA_ROWS = 32  # of the matrix instruction that prefill uses; decode's has 16
 LDS_BYTES = 64 * 1024
 ASSEMBLY_DIMS = ((128, 128), (192, 128))
 MLA_KEYS = 32  # of a step
-MLA_MOST_ROWS = 128
+MLA_HEADS, MLA_MOST_ROWS = 16, 128
 
 
 def ck_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
@@ -60,7 +60,9 @@ def aiter_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Pla
 def aiter_mla_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
     """The persistent kernel, as the engines call it: the batch's keys are dealt evenly to all the CUs."""
     require_compiled("aiter", work, choice, fp8=True, max_head_dim=MAX_ROW)
-    block_m = min(MLA_MOST_ROWS, round_up(work.q_len * work.group, 16))
+    # Only its fp8 kernels take more than 16 heads at once. Otherwise each 16 read the keys again.
+    heads = work.group if work.kv_dtype == "fp8" else min(work.group, MLA_HEADS)
+    block_m = min(MLA_MOST_ROWS, round_up(work.q_len * heads, MLA_HEADS))
     tiles = Tiles(block_m, MLA_KEYS, 4 * gpu.warp_size, 512, gpu.smem_per_block, max(16, block_m // 4))
     runs = [
         (run.batch * ceil_div(run.q_len * work.group, block_m), ceil_div(work.keys_seen(run), MLA_KEYS))

@@ -5,13 +5,14 @@ The generated kernels are closed. Their tiles and splits are those that FlashInf
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from tilecast.errors import InputError
 from tilecast.grouping import grouped
 from tilecast.hw_profiles import Engine, Gpu
 from tilecast.model.dtypes import ELEMENT_BYTES, output_bytes
-from tilecast.model.launch import Launch, Plan, ceil_div, next_power_of_two, round_up
-from tilecast.model.schedules.attention import fa3_scheduler, split_kv, tiled
+from tilecast.model.launch import Blocks, Launch, Plan, Work, ceil_div, next_power_of_two, round_up
+from tilecast.model.schedules.attention import split_kv, tiled
 from tilecast.model.schedules.attention.limits import require_compiled
 from tilecast.model.schedules.attention.splits import Grid, split_counts, unsplit
 from tilecast.model.schedules.attention.tiled import Tiles
@@ -28,10 +29,14 @@ CUBIC_FLOPS = 12  # range reduction, three multiply-adds and the exponent's shif
 
 # Up to 32 rows, the keys are the tensor cores' long side, so few heads waste nothing.
 FEWEST_ROWS, MOST_NARROW_ROWS, WIDE_ROWS = 8, 16, 64
-LEAST_SPLIT_KEYS = 512
+LEAST_SPLIT_KEYS, MLA_LEAST_SPLIT_KEYS = 512, 256
 CLUSTER_BLOCKS = 16  # so many splits merge in one another's shared memory
 MLA_MAX_ROW = 576
 MLA_SHORT_SPLIT_KEYS = 1024  # up to here, many heads still take the narrow kernel
+
+PLAIN_WRITE_REGS = 64  # inferred: vLLM's timings show two resident blocks of 512 threads, and one with a cast
+SCALED_CAST_FLOPS = 40  # a division of ten instructions, on the half of each warp that has a head's values
+WRITE_HEADS = 8  # in a block of SGLang's fp8 write
 
 
 def tiles_of(block_m: int) -> Tiles:
@@ -70,18 +75,21 @@ def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
 
 
 def _prefill(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
-    """Two query tiles take turns on the tensor cores."""
-    tiles = tiles_of(2 * TILE if work.head_dim < 256 else TILE)
+    """Two query tiles take turns on the tensor cores, if the prompts fill more than one."""
+    tiles = tiles_of(2 * TILE if work.head_dim < 256 and work.q_len > TILE else TILE)
     for main, *merge in split_kv.plans(work, gpu, choice, GENERATED, tiles, False, unsplit):
-        main = fa3_scheduler.in_swizzled_order(main, work, tiles.block_m, packed=False, varlen=False)
-        yield with_cheaper_softmax(main, work, tiles, 0.0), *merge
+        yield with_cheaper_softmax(main._replace(persistent=True), work, tiles, 0.0), *merge
 
 
 def _decode(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
     most_rows = TILE if work.dtype == work.kv_dtype else MOST_NARROW_ROWS
     tiles = tiles_of(min(most_rows, max(FEWEST_ROWS, next_power_of_two(work.q_len * work.group))))
-    for splits in split_counts(work, choice, Grid.of(work, gpu, tiles.block_m, TILE, True), _one_wave):
-        main = _forward(work, "trtllm-gen-decode", tiles, splits)
+    if tiles.block_m < WIDE_ROWS:  # two key tiles take turns
+        tiles = tiles._replace(block_n=2 * TILE)
+    for splits in split_counts(
+        work, choice, Grid.of(work, gpu, tiles.block_m, tiles.block_n, True), _one_wave
+    ):
+        main = _forward(work, "trtllm-gen-decode" if tiles.block_m < WIDE_ROWS else GENERATED, tiles, splits)
         yield (main if splits <= CLUSTER_BLOCKS else _merged_by_last_block(main),)
 
 
@@ -97,7 +105,7 @@ def mla_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]
     paired = wide and work.group == 2 * WIDE_ROWS  # two SMs multiply together, and each loads half
 
     grid = Grid.of(work, gpu, tiles.block_m, TILE, packed=True)
-    for splits in split_counts(work, choice, grid, _one_wave):
+    for splits in split_counts(work, choice, grid, partial(_one_wave, least_keys=MLA_LEAST_SPLIT_KEYS)):
         # While SMs are idle, two or four blocks share a tile's output columns.
         spare = gpu.sms // (grid.work_tiles * splits)
         cuts = 1 if paired or spare < 2 else 2 if spare < 4 else 4
@@ -119,8 +127,8 @@ def mla_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]
             yield (main, tiled.combine(work, splits)) if wide else (_merged_by_last_block(main),)
 
 
-def _one_wave(grid: Grid) -> int:
-    return max(1, min(grid.sms // grid.work_tiles, ceil_div(grid.keys, LEAST_SPLIT_KEYS)))
+def _one_wave(grid: Grid, least_keys: int = LEAST_SPLIT_KEYS) -> int:
+    return max(1, min(grid.sms // grid.work_tiles, ceil_div(grid.keys, least_keys)))
 
 
 def _forward(work: Attention, family: str, tiles: Tiles, splits: int) -> Launch:
@@ -135,16 +143,27 @@ def _merged_by_last_block(main: Launch) -> Launch:
     return main._replace(lookups=main.splits)
 
 
-def engine_passes(engine: Engine, work: Attention) -> tuple[list[Launch], Attention]:
-    """What an engine launches before a generated kernel, and the call that the kernel then sees."""
+def engine_passes(engine: Engine, work: Attention, write: Launch) -> tuple[list[Launch], Attention]:
+    """What an engine launches before a generated kernel, from its usual KV `write` on, and the call after."""
     narrowed = replace(work, dtype="fp8") if work.kv_dtype == "fp8" else work
-    read_bytes = work.tokens * work.q_heads * work.head_dim * output_bytes(work.dtype)
+    query_bytes = work.tokens * work.q_heads * work.head_dim * output_bytes(work.dtype)
     if work.latent:  # the kernel takes a query's two parts as one row
-        return [
-            one_pass(Elementwise("query join", 1, read_bytes, narrowed.q_bytes), auxiliary=True)
-        ], narrowed
-    if work.kv_dtype != "fp8" or engine.attention.fuses_fp8_casts:
-        return [], narrowed
-    scale = one_pass(Elementwise("scale inversion", 1, 4, 4), auxiliary=True)
-    cast = Elementwise("query cast", work.tokens, read_bytes, narrowed.q_bytes)
-    return [scale, scale, one_pass(cast, "query-quantise", auxiliary=True)], narrowed
+        new, cached = (operand.bytes for operand in write.operands)
+        return [_pass("KV write and query join", new + query_bytes, cached + narrowed.q_bytes)], narrowed
+    if work.kv_dtype != "fp8":
+        return [write._replace(regs=min(write.regs, PLAIN_WRITE_REGS))], work
+    if engine.attention.fuses_fp8_casts:
+        values = 2 * work.kv_heads * work.head_dim * work.tokens / write.step_count
+        return [write._replace(step=Work(vector_flops=SCALED_CAST_FLOPS * values))], narrowed
+    # K and V of each token go in blocks of their own. The queries' scale is found anew for each call.
+    blocks = Blocks.alike(2 * work.tokens * ceil_div(work.kv_heads, WRITE_HEADS), 1)
+    return [
+        write._replace(threads=128, blocks=(blocks,)),
+        _pass("scale reset", 0, 4),
+        _pass("query maximum", query_bytes, 4, "query-maximum"),
+        _pass("query cast", query_bytes, narrowed.q_bytes),
+    ], narrowed
+
+
+def _pass(kernel: str, read_bytes: float, write_bytes: float, family: str = "elementwise") -> Launch:
+    return one_pass(Elementwise(kernel, 1, read_bytes, write_bytes), family, auxiliary=True)

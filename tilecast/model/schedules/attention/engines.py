@@ -62,8 +62,7 @@ def whole_call(
         before.append(_pass("query cast", work.q_bytes, work.q_bytes / 2))
         work = replace(work, dtype="fp8")
     elif impl == blackwell.GENERATED:
-        passes, work = blackwell.engine_passes(engine, work)
-        before += passes
+        before, work = blackwell.engine_passes(engine, work, *before)
     elif impl == "fa2" and work.q_len == 1 and work.group > 1 and not work.window:
         # Its variable-length entry transposes Q and O to make rows of a KV head's query heads, which
         # takes a copy unless there is one sequence or one KV head. It then copies O to the caller.
