@@ -53,6 +53,33 @@ def test_a_line_says_where_the_bound_changes(drawn):
     assert any("-bound from" in text for text in texts(drawn("gemm --m 1..4k:x8 --n 8192 --k 8192")))
 
 
+def test_a_sweep_plots_tflops(drawn):
+    [axes] = drawn("gemm --m 1,2 --n 4096 --k 4096 --plot tflops").axes
+    assert axes.get_ylabel() == "rate (TFLOP/s)"
+    time_us = tilecast.gemm(gpu="h100", m=1, n=4096, k=4096).time_us
+    assert axes.lines[0].get_ydata()[0] == pytest.approx(2 * 4096**2 / time_us / 1e6)
+
+
+def test_a_heat_map_boxes_the_best_cell_that_fits_and_parts_the_bounds():
+    cells = {(1, 1): (5, "HBM"), (2, 1): (7, "tensor"), (1, 2): (6, "HBM"), (2, 2): (9, "tensor")}
+    readings = [
+        plots.Reading(value, x, y, note=note, fits=value < 9) for (x, y), (value, note) in cells.items()
+    ]
+    figure = plots.heat_map(readings, plots.Input("x"), plots.Input("y"), "rate", best="highest")
+    axes = figure.axes[0]
+    assert axes.patches[-1].get_xy() == (0.5, -0.5)
+    assert [edge.tolist() for edge in axes.collections[-1].get_segments()] == [
+        [[0.5, -0.5], [0.5, 0.5]],
+        [[0.5, 0.5], [0.5, 1.5]],
+    ]
+    assert {"HBM", "tensor", "highest that fits"} <= set(texts(figure))
+
+
+def test_the_command_names_a_heat_maps_bounds(drawn):
+    named = texts(drawn("gemm --m 1..8k:x4 --n 4k..32k:x2 --k 4096"))
+    assert {"HBM-bound", "tensor-bound", "lowest", "the bound changes"} <= set(named)
+
+
 def test_two_varying_numbers_draw_a_heat_map(drawn):
     axes, key = drawn("decode llama-3.1-8b --context 1k,2k --batch 1,8,64").axes
     cells = axes.images[0].get_array()

@@ -249,7 +249,7 @@ def read(keys: Keys, result: Any) -> Record:
 
 def _plain(key: str, value: Any) -> Any:
     """Counts of bytes and FLOPs are whole, and empty text is no value."""
-    if isinstance(value, float) and key.endswith(("bytes", "flops")):
+    if isinstance(value, float) and (key.endswith(("bytes", "_flops")) or key == "flops"):
         return round(value)
     return None if value == "" else value
 

@@ -19,7 +19,7 @@ class Reading(NamedTuple):
     y: float = 0  # a heat map's second input
     series: str = ""  # its line, its bar, or its heat map's panel
     span: tuple[float, float] | None = None  # an 80% range
-    note: str = ""  # written beside it on a line, such as what changes there
+    note: str = ""  # on a line, what changes there; on a heat map, the region that it is in
     fits: bool = True
 
 

@@ -37,17 +37,17 @@ class Header(NamedTuple):
     delimiter: str
 
 
-def lines_of(stream: io.BufferedReader) -> Iterator[str]:
+def lines_of(stream: io.BufferedReader, max_chars: int = MAX_LINE_CHARS) -> Iterator[str]:
     start = stream.peek(4)
     if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError("this is a workbook or an archive; save the sheet as CSV")
     text = io.TextIOWrapper(stream, encoding_of(start), errors="tilecast.windows", newline="")
     for number in count(1):
-        line = text.readline(MAX_LINE_CHARS + 1)
+        line = text.readline(max_chars + 1)
         if not line:
             return
-        if len(line) > MAX_LINE_CHARS:
-            raise InputError(f"line {number} is over the limit of {MAX_LINE_CHARS:,} characters")
+        if len(line) > max_chars:
+            raise InputError(f"line {number} is over the limit of {max_chars:,} characters")
         if "\0" in line:
             raise InputError("this is not UTF-8 text, nor UTF-16 with its mark; save it as CSV in UTF-8")
         yield line.lstrip("\ufeff")

@@ -1,4 +1,4 @@
-"""`roofline`: attention kernels, or a model step's operations, under each GPU's ceilings."""
+"""`roofline`: attention kernels, a model step's operations or a profile, under each GPU's ceilings."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Annotated
 from tilecast.cli.options import OutputOption, TitleOption, output_option, sweeps
 from tilecast.cli.render.captions import axes_among, conditions, subject
 from tilecast.cli.render.columns import label
+from tilecast.cli.render.respond import print_warnings
 from tilecast.cli.render.terminal import note, progress
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu, load_gpu
 from tilecast.hw_profiles.figures import DIMENSIONS
 from tilecast.model.inputs import INPUTS
 from tilecast.model.llm import Step
-from tilecast.readable import counted
+from tilecast.readable import counted, printable
 from tilecast.tables.answers import Answer, answer
 from tilecast.tables.kinds import ATTENTION, STEP, Kind
 from tilecast.tables.read import Row, read_rows
@@ -22,6 +23,7 @@ from tilecast.tables.sweeps import DEFAULT_GPU, Point, Sweep
 
 if TYPE_CHECKING:
     from tilecast.plots import Mark
+    from tilecast.plots.rooflines.trails import Part
 
 MAX_POINTS = 5000
 # With no flag for it, the shape is this one. With no flags at all, it is also a prefill of batch 4.
@@ -34,20 +36,35 @@ VARIANTS = {
 }
 
 Measured = Annotated[Path | None, output_option(metavar="FILE", help="Add a CSV's rows that have a time_us.")]
+Profile = Annotated[
+    Path | None,
+    output_option("--from", metavar="FILE", help="Add a torch.profiler trace or Nsight Compute's CSV."),
+]
+Levels = Annotated[
+    str | None,
+    output_option(metavar="LEVEL,...", help="The levels of memory to draw: hbm, llc, l2, sram or all."),
+]
 
 
 @sweeps(dict.fromkeys(name for name in INPUTS if name in STEP.defaults | ATTENTION.defaults), gpu=None)
 def roofline(
-    sweep: Sweep, output: OutputOption, measured: Measured = None, title: TitleOption = None
+    sweep: Sweep,
+    output: OutputOption,
+    measured: Measured = None,
+    profile: Profile = None,
+    levels: Levels = None,
+    title: TitleOption = None,
 ) -> None:
-    """Draw a roofline: attention's variants or, with a MODEL, each operation of a step.
+    """Draw a roofline: attention's variants, each operation of a MODEL's step, or a profile.
 
     It takes the flags of `attention`, or with a MODEL those of `decode` and --phase prefill.
-    A list of numbers becomes a trail. Without --gpu, the GPU is h100, or those of the measured rows.
+    A list of numbers becomes a trail. Without --gpu, the GPU is that of the measurements, or h100.
 
     tilecast roofline llama-3.1-8b --gpu a100,h100,mi300x --batch 32 -o roofline.png
     """
     from tilecast import plots
+    from tilecast.cli.render import profiles
+    from tilecast.plots.rooflines import trails
 
     plots.check_format(output)
     kind = STEP if "model" in sweep.axes else ATTENTION
@@ -56,12 +73,22 @@ def roofline(
     if len(sweep) > MAX_POINTS:
         raise InputError(f"a roofline holds up to {MAX_POINTS:,} points, not {len(sweep):,}; shorten a list")
     rows = [row for row in read_rows(measured, note) if "time_us" in row.measured] if measured else []
+    parts: list[Part] = []
+    if profile:
+        if "gpu" in sweep.axes and len(sweep.gpus) > 1:
+            raise InputError("a profile is drawn on one GPU; tilecast diagnose --on predicts it on others")
+        parts, source = profiles.parts_of(profile, sweep.gpus[0] if "gpu" in sweep.axes else None)
     if "gpu" not in sweep.axes:
-        gpus = list(dict.fromkeys(row.gpu for row in rows if row.gpu)) or [load_gpu(DEFAULT_GPU)]
-        sweep = Sweep({"gpu": gpus, **sweep.axes})
+        gpus = dict.fromkeys([*(part.gpu for part in parts[:1]), *(row.gpu for row in rows if row.gpu)])
+        sweep = Sweep({"gpu": list(gpus) or [load_gpu(DEFAULT_GPU)], **sweep.axes})
+    if parts and parts[0].gpu not in sweep.gpus:
+        raise InputError(
+            "`set` would move the roofs away from the profile's GPU; give `gpu` too if you mean to"
+        )
     marks = _measured(measured, rows, sweep.gpus) if measured else []
+    print_warnings(_above_roofs([*map(trails.whole, marks), *parts]))
     heading, subtitle = "Measurements on the roofline", measured.name if measured else ""
-    if asked or not measured:
+    if asked or not (measured or profile):
         sweep = _with_a_shape(sweep, asked) if kind is ATTENTION else sweep
         answers = list(_answers(kind, sweep))
         marks = [*_predicted(kind, answers, sweep), *marks]
@@ -69,9 +96,22 @@ def roofline(
         subtitle = conditions(answers, besides=("gpu", "model", "phase", *DIMENSIONS))
         if kind is STEP and len(answers) == len(sweep.gpus):
             subtitle += "\nEach operation that does arithmetic, with its share of the step's time"
-    figure = plots.roofline(marks, gpus=sweep.gpus, title=title or heading, subtitle=subtitle)
+    if profile:
+        subtitle = f"{subtitle}\n{printable(profile.name)}: {source}".lstrip()
+    figure = plots.roofline(
+        [*marks, *parts], gpus=sweep.gpus, title=title or heading, subtitle=subtitle, levels=levels or ()
+    )
     plots.save(figure, output)
     note(f"wrote {output}")
+
+
+def _above_roofs(measured: Sequence["Part"]) -> Iterator[str]:
+    if above := sorted((part for part in measured if part.excess), key=lambda part: -part.time_us):
+        others = f" (and {counted(len(above) - 1, 'other point')} above a roof)" * (len(above) > 1)
+        yield (
+            f"{above[0].name[:80]} was measured at {above[0].excess}{others}; check the GPU, the shape "
+            "and the time's unit, and whether a warm cache served the bytes"
+        )
 
 
 def _check_flags(kind: Kind, asked: Sequence[str]) -> None:

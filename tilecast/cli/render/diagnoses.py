@@ -71,7 +71,7 @@ def _print_known(findings: Sequence[Finding], most: int) -> None:
 
     rows = [
         [
-            _cut(_op(one), OP_CHARS),
+            _cut(short_op(one), OP_CHARS),
             *times([one]),
             one.prediction.bound if one.prediction else "-",
             one.measured.work.shape,
@@ -122,14 +122,14 @@ def _print_elsewhere(diagnosis: Diagnosis) -> None:
     print_table(["GPU", "predicted", "relative", "ideal", "extrapolated"], rows, INDENT)
 
 
-def _op(finding: Finding) -> str:
+def short_op(finding: Finding) -> str:
     return re.sub(r"^aten::_?|_forward$", "", finding.measured.op).replace(
         "attention_backward", "attention_bwd"
     )
 
 
 def _named(finding: Finding) -> str:
-    return f"{_op(finding)} {finding.measured.work.shape}".strip()
+    return f"{short_op(finding)} {finding.measured.work.shape}".strip()
 
 
 def _spent(findings: Sequence[Finding]) -> float:

@@ -1,7 +1,7 @@
 """Which figure `-o FILE` draws for a command's answers."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from matplotlib.figure import Figure
 
@@ -29,6 +29,7 @@ FIGURES = {
     Memory: ("memory",),
 }
 MAX_SIDE_BY_SIDE = 12
+BEST: dict[int, Literal["lowest", "highest"]] = {1: "lowest", -1: "highest"}  # by how a key goes with time
 ACRONYMS = ("hbm", "l2", "sram")
 
 
@@ -99,20 +100,21 @@ def _sweep(
         return plots.bars(readings, value, **words)
     if len(axes) == 1:
         return plots.lines(readings, _input_axis(axes[0]), value, **words)
-    return plots.heat_map(readings, _input_axis(axes[0]), _input_axis(axes[1]), value, **words)
+    best = BEST.get(RESULTS[key].power)
+    return plots.heat_map(readings, _input_axis(axes[0]), _input_axis(axes[1]), value, best=best, **words)
 
 
 def _readings(
     records: Sequence[Record], key: str, scale: float, axes: Sequence[str], series: Sequence[str]
 ) -> Iterator[plots.Reading]:
-    """A reading's note says where the bound changes along its line."""
+    """A reading's note says where the bound changes along its line, or on a heat map what its bound is."""
     bounds: dict[str, str] = {}
     for record in records:
         name, bound = label(record, series), record.get("bound")
-        note = ""
-        if axes and bound and bounds.setdefault(name, bound) != bound:
+        note = f"{bound.upper() if bound in ACRONYMS else bound}-bound" if bound and axes else ""
+        if len(axes) == 1 and bound:
+            note = f"{note} from {cell(axes[0], record)}" * (bounds.setdefault(name, bound) != bound)
             bounds[name] = bound
-            note = f"{bound.upper() if bound in ACRONYMS else bound}-bound from {cell(axes[0], record)}"
         value = None if record[key] is None else record[key] / scale
         x, y, *_ = *(record[axis] for axis in axes), 0, 0
         fits = record.get("fits") is not False

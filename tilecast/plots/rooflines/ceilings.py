@@ -1,4 +1,4 @@
-"""A GPU's ceilings. Each is a band, from what is achievable up to what is rated."""
+"""A GPU's roofs. Each is a line at the rated figure, over a band that reaches down to the achievable one."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -12,11 +12,14 @@ from tilecast.model.calls import gemm
 from tilecast.model.dtypes import peak_flops
 from tilecast.model.timing.occupancy import CannotLaunchError
 from tilecast.plots.labels import Labeller, Spot
-from tilecast.plots.rooflines.trails import TERA
-from tilecast.plots.style import INK, MUTED
+from tilecast.plots.style import INK, MUTED, colour
 from tilecast.readable import digits
 
-BAND = "#f0f2f5"
+TERA = 1e12
+LLC = "Infinity Cache"
+# The levels of memory, the farthest first. A level's roof and its points share its colour.
+SHADES = {"HBM": colour(0), LLC: colour(3), "L2": colour(1), "SRAM": colour(2)}
+BAND_ALPHA = 0.14
 GEMM_SIDES = 4096, 8192
 
 
@@ -32,18 +35,23 @@ class Roof(NamedTuple):
         return self.rated * self.efficiency
 
     def text(self, unit: str) -> str:
-        reached = f"{digits(self.achievable)} of " * (self.efficiency < 1)
-        return f"{self.name}: {reached}{digits(self.rated)} {unit}"
+        return f"{self.name}: {digits(self.rated)} {unit}"
+
+
+def slopes_of(gpu: Gpu) -> dict[str, Roof]:
+    measured = gpu.measured
+    slopes = (
+        Roof("HBM", gpu.hbm_bandwidth / TERA, measured.hbm_efficiency),
+        Roof(LLC, gpu.llc_bandwidth / TERA, measured.llc_efficiency),
+        Roof("L2", gpu.l2_bandwidth / TERA, measured.l2_efficiency),
+        Roof("SRAM", gpu.sram_bandwidth / TERA, 1.0),  # its efficiency is a kernel's, not the GPU's
+    )
+    return {slope.name: slope for slope in slopes if slope.rated}
 
 
 class Ceilings:
-    def __init__(self, gpu: Gpu, dtypes: Collection[str]) -> None:
-        measured = gpu.measured
-        self.slopes = (
-            Roof("HBM", gpu.hbm_bandwidth / TERA, measured.hbm_efficiency),
-            Roof("L2", gpu.l2_bandwidth / TERA, measured.l2_efficiency),
-            Roof("SRAM", gpu.sram_bandwidth / TERA, 1.0),  # its efficiency is a kernel's, not the GPU's
-        )
+    def __init__(self, gpu: Gpu, dtypes: Collection[str], levels: Collection[str] = SHADES) -> None:
+        self.slopes = [slope for name, slope in slopes_of(gpu).items() if name in levels]
         rates = grouped(sorted(dtypes or ["bf16"]), lambda dtype: peak_flops(gpu, dtype) / TERA)
         self.peaks = [
             Roof("/".join(names), rate, _gemm_efficiency(gpu, names[0]))
@@ -53,29 +61,36 @@ class Ceilings:
 
     @property
     def ridges(self) -> list[float]:
-        """FLOPs a byte at which each rated slope meets the highest rated peak."""
+        """FLOPs per byte at which each slope meets the highest peak."""
         return [self.top.rated / slope.rated for slope in self.slopes]
 
     def draw(self, axes: Axes) -> None:
-        (left, right), top, (hbm, _, sram) = axes.get_xlim(), self.top, self.slopes
+        (left, right), fastest = axes.get_xlim(), max(self.slopes, key=lambda slope: slope.rated)
         for slope in self.slopes:
-            ridges = _ridges(top, slope)
-            _draw_band(axes, [(left, left * slope.rated), (left, left * slope.achievable)], ridges)
-            axes.plot(*zip(*ridges, strict=True), "D", color=MUTED, markersize=3)
+            starts = (left, left * slope.rated), (left, left * slope.achievable)
+            _draw_roof(axes, starts, _ridges(self.top, slope), SHADES[slope.name])
         for peak in self.peaks:
-            _draw_band(axes, _ridges(peak, sram), [(right, peak.rated), (right, peak.achievable)])
-        xs = left, top.achievable / hbm.achievable, right
-        axes.plot(xs, [min(top.achievable, x * hbm.achievable) for x in xs], color=INK, linewidth=1.8)
+            ends = (right, peak.rated), (right, peak.achievable)
+            _draw_roof(axes, _ridges(peak, fastest), ends, INK if peak is self.top else MUTED)
 
     def label(self, axes: Axes, labeller: Labeller) -> None:
         (left, right), bottom, height = axes.get_xlim(), axes.get_ylim()[0], self.top.rated
-        for ridge in self.ridges:
-            labeller.above((ridge, height), f"{ridge:,.0f}" if ridge >= 10 else f"{ridge:.2g}", MUTED)
+        for slope, ridge in zip(self.slopes, self.ridges, strict=True):
+            labeller.above(
+                (ridge, height), f"{ridge:,.0f}" if ridge >= 10 else f"{ridge:.2g}", SHADES[slope.name]
+            )
         for peak in reversed(self.peaks):
-            labeller.along((left, peak.rated), (right, peak.rated), peak.text("TFLOP/s"), level=True)
+            labeller.along(
+                (min(self.ridges) * peak.rated / height, peak.rated),
+                (right, peak.rated),
+                peak.text("TFLOP/s"),
+                INK,
+                level=True,
+            )
         for slope in reversed(self.slopes):
             start = max(left, bottom / slope.rated)
-            labeller.along((start, start * slope.rated), (height / slope.rated, height), slope.text("TB/s"))
+            ends = (start, start * slope.rated), (height / slope.rated, height)
+            labeller.along(*ends, slope.text("TB/s"), SHADES[slope.name])
 
 
 def _gemm_efficiency(gpu: Gpu, dtype: str) -> float:
@@ -92,8 +107,8 @@ def _ridges(peak: Roof, slope: Roof) -> list[Spot]:
     return [(peak.rated / slope.rated, peak.rated), (peak.achievable / slope.achievable, peak.achievable)]
 
 
-def _draw_band(axes: Axes, starts: Sequence[Spot], ends: Sequence[Spot]) -> None:
+def _draw_roof(axes: Axes, starts: Sequence[Spot], ends: Sequence[Spot], shade: str) -> None:
     """Each pair of ends has the rated line's first."""
-    axes.add_patch(Polygon([*starts, *reversed(ends)], color=BAND, linewidth=0, zorder=0))
-    for start, end, dashes in zip(starts, ends, ("--", "-"), strict=True):
-        axes.plot(*zip(start, end, strict=True), dashes, color=MUTED, linewidth=0.9)
+    band = Polygon([*starts, *reversed(ends)], color=MUTED if shade == INK else shade, alpha=BAND_ALPHA)
+    axes.add_patch(band).set(linewidth=0, zorder=0.6)
+    axes.plot(*zip(starts[0], ends[0], strict=True), color=shade, linewidth=1.5)

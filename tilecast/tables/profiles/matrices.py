@@ -56,7 +56,7 @@ _TF32 = re.compile(r"tf32|xf32|tensorop|nvjet")
 
 def gemm(op: Op, place: int, kernel: str) -> Work:
     left, right = tensor_at(op, place), tensor_at(op, place + 1)
-    if left.dtype not in GEMM_TYPES or right.dtype not in GEMM_TYPES:
+    if left.dtype not in GEMM_TYPES or right.dtype not in GEMM_TYPES or not left.elements * right.elements:
         raise LookupError
     k, rows = left.dims[-1], math.prod(left.dims[:-1])
     batch = math.prod(right.dims[:-2])

@@ -6,6 +6,7 @@ import re
 
 import numpy as np
 
+from tilecast.errors import require_sizes
 from tilecast.explain.diagnosis import Work
 from tilecast.model.workloads import Elementwise
 from tilecast.tables.profiles.tensors import TYPES, shape_of, tensor_at, tensors_of
@@ -67,6 +68,7 @@ def one_pass(op: Op, name: str, kernel: str) -> Work:
 
 def _pass(name: str, elements: int, read_bytes: float, write_bytes: float) -> Elementwise:
     """Arithmetic counts as one FLOP per element."""
+    require_sizes(elements=elements)
     moves = name in ("copy", "cat", "fill", "zero", "_foreach_copy", "_foreach_zero")
     return Elementwise(name, elements, read_bytes, write_bytes, 0 if moves else elements)
 
@@ -106,8 +108,11 @@ def _of_lists(op: Op, name: str, kernel: str) -> Work:
     sizes = list(map(math.prod, lists[0]))
     if opaque := re.search(r"OpaqueType<(\d+)u", kernel):
         dtype, element_bytes = f"{8 * int(opaque[1])}-bit", int(opaque[1])
+    elif not re.search(r"c10::(BFloat16|Half)|\bfloat\b", kernel):
+        raise LookupError
     else:
-        dtype, element_bytes = TYPES["".join(re.findall(r"c10::BFloat16|c10::Half|float", kernel)[:1])]
+        # A 16-bit kernel's name also has the float in which it computes.
+        dtype, element_bytes = TYPES[(re.findall(r"c10::(?:BFloat16|Half)", kernel) or ["float"])[0]]
     reads, writes = len(lists) - ("copy" in name or "zero" in name), int("norm" not in name)
     if "adam" in name:  # weights, gradients and two moments
         reads, writes = 4, 3
