@@ -10,6 +10,7 @@ from tilecast.explain.verdicts import cause
 from tilecast.hw_profiles import Gpu
 from tilecast.model.estimate import Estimate
 from tilecast.model.predict import predict
+from tilecast.model.resources import RESOURCES
 from tilecast.model.result import Result
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.timing.power import Load, throttle_us
@@ -92,7 +93,9 @@ class Finding:
             return "no kernel for it is modelled on this GPU" if self.gpu else "the GPU is unknown"
         if work.instead is not None:
             return work.remark + f"; {work.instead} it would take {duration(modelled)}" * bool(work.instead)
-        why = "; ".join(filter(None, (cause(self.estimate), work.remark)))
+        # A stand-in's stalls are another kernel's, so only its bound is worth saying.
+        limit = f"bound by {RESOURCES[self.estimate.bound]}" if work.stand_in else cause(self.estimate)
+        why = "; ".join(filter(None, (limit, work.remark)))
         if spent > max(UNEXPECTED * modelled, modelled + NOTICEABLE_US * self.measured.calls):
             return f"{why}; but it took {spent / modelled:.1f} times the prediction"
         return why

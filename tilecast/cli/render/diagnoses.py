@@ -10,7 +10,7 @@ from tilecast.readable import counted, duration, percent
 from tilecast.tables.ranking import ranked
 
 ROWS, UNRANKED_ROWS, CAUSES = 12, 6, 3  # that are shown unless --top or --explain asks for more
-OP_CHARS, NAME_CHARS = 22, 40
+NAME_CHARS = 72
 OVERLAP = 1.01  # kernels' time over the GPU's busy time, from which streams are said to overlap
 MOSTLY_IDLE = 0.3
 
@@ -60,6 +60,9 @@ def _verdict(diagnosis: Diagnosis) -> str:
     predicted_us = duration(sum(one.time_us or 0 for one in predicted))
     covered = f"Predictions cover {percent(measured_us / total_us)} of that"
     covered += f", and give {predicted_us} where {duration(measured_us)} was measured" * bool(predicted)
+    longest = max(diagnosis.findings, key=lambda one: one.measured.time_us)
+    if longest.ideal_us is None and measured_us < total_us / 2:
+        return f"{opening}, the most in {_cut(_named(longest), NAME_CHARS)}. {covered}."
     return f"{opening}. {covered}. The most to win is {duration(first.headroom_us)}, in {_named(first)}."
 
 
@@ -70,29 +73,27 @@ def _print_known(findings: Sequence[Finding], most: int) -> None:
         return [_calls(rows), duration(_spent(rows)), *sums]
 
     rows = [
-        [
-            _cut(short_op(one), OP_CHARS),
-            *times([one]),
-            one.prediction.bound if one.prediction else "-",
-            one.measured.work.shape,
-        ]
+        [*times([one]), one.prediction.bound if one.prediction else "-", _cut(_named(one), NAME_CHARS)]
         for one in findings[:most]
     ]
     if rest := findings[most:]:
-        rows.append([Styled(f"{len(rest):,} more", "dim"), *times(rest), "", ""])
+        rows.append([*times(rest), "", Styled(f"{len(rest):,} more", "dim")])
     say()
-    print_table(["operation", "calls", "measured", "predicted", "ideal", "to win", "bound", "shape"], rows)
+    print_table(["calls", "measured", "predicted", "ideal", "to win", "bound", "operation"], rows)
 
 
 def _print_unknown(findings: Sequence[Finding], most: int, total_us: float) -> None:
     def times(rows: Sequence[Finding]) -> list[str]:
         return [_calls(rows), duration(_spent(rows)), percent(_spent(rows) / total_us)]
 
-    rows = [[_cut(_named(one), NAME_CHARS), *times([one]), one.cause] for one in findings[:most]]
+    rows, last = [], ""
+    for one in findings[:most]:  # a cause is given once for a run of rows
+        rows.append([*times([one]), _cut(_named(one), NAME_CHARS) + f": {one.cause}" * (one.cause != last)])
+        last = one.cause
     if rest := findings[most:]:
-        rows.append([Styled(f"{len(rest):,} more", "dim"), *times(rest), ""])
+        rows.append([*times(rest), Styled(f"{len(rest):,} more", "dim")])
     say()
-    print_table(["not predicted", "calls", "measured", "share", "why"], rows)
+    print_table(["calls", "measured", "share", "not predicted"], rows)
 
 
 def _print_elsewhere(diagnosis: Diagnosis) -> None:
