@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import shutil
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ def commands(page):
 def test_a_command_runs_and_fits_the_terminal(tilecast, page, line):
     for name, text in re.findall(r'```\w+ title="(.+?)"\n(.*?)```', PAGES[page], re.DOTALL):
         Path(name).write_text(text)
+    shutil.copy(DOCS.parent / "tests/tables/profiles/samples/llama.json.gz", "trace.json.gz")
     lines = tilecast(line.removeprefix("tilecast ")).out.splitlines()
     assert len(lines) > 2
     assert "--format" in line or max(map(len, lines)) <= 100
@@ -26,7 +28,7 @@ def test_a_command_runs_and_fits_the_terminal(tilecast, page, line):
 
 def test_the_cookbook_has_a_command_for_each_of_its_questions():
     answers = PAGES["cookbook"].split("\n### ")[1:]
-    assert len(answers) == 16
+    assert len(answers) >= 17
     assert all(list(commands(answer)) for answer in answers)
 
 

@@ -1,6 +1,5 @@
 import csv
 import gzip
-import shlex
 
 import pytest
 
@@ -34,7 +33,7 @@ def test_the_line_that_we_print_collects_everything(samples):
     assert (kernels[6].flops, kernels[6].dtype) == (pytest.approx(SQUARE / 4, rel=1e-3), "")
     # fp8's work is in two counters, of which one is a part of the other.
     assert (kernels[7].flops, kernels[7].dtype) == (pytest.approx(SQUARE, rel=0.01), "fp8")
-    assert shlex.split(COLLECTING)[3].count("regex:") == 2
+    assert COLLECTING in (samples.parents[3] / "docs" / "profiles.md").read_text("utf-8")
 
 
 def test_the_raw_page_gives_the_same_as_the_details_page(samples):

@@ -114,7 +114,9 @@ def _work(op: Op, kernel: str) -> Work:
     if _COLLECTIVE.search(kernel):
         return Work(shape, remark="a collective, whose time includes waiting for the other GPUs")
     if not op.name or op.name.startswith(("Torch-Compiled Region", "CompiledFxGraph")):
-        return Work(remark="no operation above it has shapes; if it is in a CUDA graph, record with graphs off")
+        return Work(
+            remark="no operation above it has shapes; if it is in a CUDA graph, record with graphs off"
+        )
     return Work(
         shape, remark="this operation is not modelled" if any(op.dims) else "its shapes were not recorded"
     )
