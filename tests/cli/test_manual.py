@@ -49,7 +49,8 @@ def test_the_gpu_files_load(tmp_path):
 
 def test_links_lead_to_files_and_headings():
     for page, text in PAGES.items():
-        for file, anchor in re.findall(r'(?:\]\(|src=")(?!https?:)([^)#"]*)#?([^)"]*)', text):
+        prose = re.sub("```.*?```", "", text, flags=re.DOTALL)
+        for file, anchor in re.findall(r'(?:\]\(|src=")(?!https?:)([^)#"]*)#?([^)"]*)', prose):
             target = (page.parent / file).resolve() if file else page
             assert target.exists(), f"{page.name} links to {file}"
             headings = re.findall("^#+ (.+)", PAGES.get(target, ""), re.MULTILINE)

@@ -110,7 +110,7 @@ def _above_roofs(measured: Sequence["Part"]) -> Iterator[str]:
         others = f" (and {counted(len(above) - 1, 'other point')} above a roof)" * (len(above) > 1)
         yield (
             f"{above[0].name[:80]} was measured at {above[0].excess}{others}; check the GPU, the shape "
-            "and the time's unit, and whether a warm cache served the bytes"
+            "and the time's unit, and whether a cache served more of the bytes"
         )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
@@ -26,6 +27,7 @@ HEADROOM = 0.3  # inches above the highest roof, for its labels
 WIDE = 6  # inches; a narrower panel needs a longer flat roof for its label
 MAX_TRAILS = 24
 MAX_DOTTED = 24  # a longer trail has dots only at its ends
+TINTS = (1, 0.0), (0, 0.65), (1, 0.7), (1, 0.35)  # how far each series' colour goes to white (1) or black
 ALARM = "#c1121f"
 RING: dict[str, Any] = {"color": ALARM, "mfc": "none", "mew": 1.6}
 
@@ -129,6 +131,13 @@ def _size(trail: Trail, dot: Dot) -> float:
     return 9 if dot is trail.dots[-1] else 5
 
 
+def _tint(shade: str, shape: str) -> str:
+    """In a cloud of measurements, shapes alone would not tell the series apart."""
+    towards, share = TINTS[style.MARKERS.index(shape) % len(TINTS)]
+    red, green, blue = (part + share * (towards - part) for part in to_rgb(shade))
+    return to_hex((red, green, blue))
+
+
 def _is_extrapolated(dot: Dot) -> bool:
     return dot.part.extrapolated_us > dot.part.time_us / 2
 
@@ -155,7 +164,7 @@ def _draw_trail(axes: Axes, trail: Trail, shape: str, chosen: Sequence[str]) -> 
     def look(one: tuple[Dot, str, Spot]) -> tuple[str, float, str, str, bool]:
         dot, shade = one[0], SHADES[one[1]]
         face, edge = (
-            (shade, INK)
+            (_tint(shade, shape), INK)
             if trail.measured
             else ("white", shade)
             if _is_extrapolated(dot)
@@ -191,7 +200,9 @@ def _legend(trails: Sequence[Trail], levels: set[str], shapes: Mapping[str, str]
     for trail in trails:
         if trail.measured:
             name = "measured" if trail.dots[0].share else trail.name
-            legend[name] = style.key(shapes[trail.family], shade, markersize=6, mec=INK, mew=1.3)
+            legend[name] = style.key(
+                shape := shapes[trail.family], _tint(shade, shape), markersize=6, mec=INK, mew=1.3
+            )
         elif len(trail.dots) > 1 and trail.dots[0].note:
             legend[f"from {trail.dots[0].note}"] = style.key("o-", shade, markersize=4, linewidth=1)
             legend[f"to {trail.dots[-1].note}"] = style.key("o", shade, markersize=8)

@@ -81,7 +81,8 @@ def read_trace(stream: io.BufferedReader, is_fused: Callable[[str], object]) -> 
     """An operation whose name `is_fused` also gets the kernels of those nested in it, except for copies."""
     if not is_json(stream):
         raise InputError(
-            "this is not a torch.profiler trace, which is the JSON file that export_chrome_trace writes"
+            "this is not a torch.profiler trace, the JSON file that export_chrome_trace writes; "
+            "for Nsight Compute's CSV, use tilecast roofline --from"
         )
     events, devices = _Events(is_fused), ijson.sendable_list()
     try:
