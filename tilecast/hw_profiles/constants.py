@@ -67,6 +67,9 @@ class KernelConstants(Table):
     hbm_efficiency: float = _within(0.2, 1, "share of the GPU's streaming rate that it reaches", 1.0, 0.9)
     page_miss_loss: float = _within(0, 0.5, "HBM rate lost on runs far shorter than a DRAM page", 0.0, 0.1)
     fetch_efficiency: float = _within(0.05, 1, "share of an SM's L2 port that one block can fill", 1.0, 0.5)
+    clipped_cost: float = _within(
+        0, 10, "a stall for rows beyond a tensor's edge, over real rows' fetch", 0.0, 2
+    )
     overlap: float = _within(0, 1, "share of the less busy pipes' time hidden behind the busiest", 1.0, 0.7)
     step_cycles: float = _within(0, 2e4, "a step's chain of instructions that wait for one another", 0.0, 1e3)
     block_cycles: float = _within(0, 8e4, "the same, in a block's prologue and epilogue", 0.0, 2e3)

@@ -25,6 +25,9 @@ Costs = Annotated[
 ]
 
 
+Dtype = Literal["bf16", "fp16", "fp8", "int8", "int4", "fp4"]
+
+
 class Rule(Table):
     """An entry of a list, of which the first that matches applies."""
 
@@ -80,6 +83,43 @@ class EngineAttention(Table):
     fa3: Fa3Build = Field(default_factory=Fa3Build)
 
 
+class Product(Rule):
+    """The kernel of a GEMM or an expert layer. With no `weight_dtypes`, they have the activations' type."""
+
+    impl: str | None = None  # None is the GPU's usual one
+    dtypes: tuple[Dtype, ...] = ()
+    weight_dtypes: tuple[Dtype, ...] = ()
+    scales: tuple[Literal["tensor", "channel", "block", "nvfp4", "mxfp4"], ...] = ()
+    max_rows: int = Field(MAX_SIZE, gt=0)
+    in_models: bool = True  # else the rule is only for a layer on its own
+    # The rest are no conditions.
+    quantiser: Literal["per-token", "streamed", "staged", "inductor", "whole-input", "none"] | None = None
+    fuses: bool = False  # in a model, the norm or activation before it quantises its input
+    tiles: Literal["tuned", "vllm", "sglang"] | None = None  # of Triton's expert kernel
+    widens_weights: bool = False  # to 16 bits, when it loads them
+
+
+class TunedLayer(Table):
+    """A range of 16-bit expert layers for which the engine ships tuned tiles."""
+
+    max_experts: Count = Field(gt=0)
+    min_width: Count = Field(1, gt=0)
+    max_width: Count = Field(gt=0)
+    gpus: tuple[str, ...] = ()  # it looks them up by the device's name
+
+    def covers(self, experts: int, width: int, gpu: Gpu) -> bool:
+        named = not self.gpus or gpu.name in self.gpus
+        return named and experts <= self.max_experts and self.min_width <= width <= self.max_width
+
+
+class Products(Table):
+    gemms: tuple[Product, ...] = ()
+    experts: tuple[Product, ...] = ()
+    tuned_layers: tuple[
+        TunedLayer, ...
+    ] = ()  # the others get SGLang's small tiles. With none, all are tuned.
+
+
 class Host(Table):
     checked_on: tuple[str, ...] = ()  # GPUs whose published requests check these costs
     layer_us: Costs
@@ -100,6 +140,7 @@ class Engine(Table):
     release: str = ""  # that the file describes
     budgets: tuple[Budget, ...]
     attention: EngineAttention
+    products: Products = Field(default_factory=Products)
     memory: EngineMemory
     layouts: Layouts = Field(default_factory=Layouts)
     host: Host

@@ -6,6 +6,7 @@ from typing import TypedDict, Unpack
 
 from tilecast.errors import require_choice
 from tilecast.hw_profiles import EngineLike, GpuLike, load_engine, load_gpu
+from tilecast.model.dtypes import require_scales
 from tilecast.model.estimate import Estimate
 from tilecast.model.inputs import DEFAULTS
 from tilecast.model.inputs.keywords import declared
@@ -119,12 +120,14 @@ def gemm(
     k: int,
     dtype: str = DEFAULTS["dtype"],
     weight_dtype: str | None = None,
+    scales: str | None = None,
     impl: str | None = None,
+    engine: EngineLike | None = None,
     cache: str = DEFAULTS["cache"],
 ) -> Estimate:
     """Predict one GEMM of an m x k activation and an n x k weight."""
-    workload = Gemm(m, n, k, dtype, weight_dtype or dtype)
-    return predict(workload, load_gpu(gpu), KernelChoice(impl), cache == "warm")
+    require_scales(scales, weight_dtype or dtype)
+    return _product(Gemm(m, n, k, dtype, weight_dtype or dtype, 1, scales), gpu, impl, engine, cache)
 
 
 @declared()
@@ -141,13 +144,23 @@ def experts(
     routing: str = DEFAULTS["routing"],
     dtype: str = DEFAULTS["dtype"],
     weight_dtype: str | None = None,
+    scales: str | None = None,
     impl: str | None = None,
+    engine: EngineLike | None = None,
     cache: str = DEFAULTS["cache"],
 ) -> Estimate:
     """One GPU's share of a gated expert layer: `inter` / `tp` of the width of `experts` / `ep` experts."""
-    weight_dtype = weight_dtype or dtype
-    workload = Experts(tokens, hidden, ceil_div(inter, tp), experts, topk, routing, dtype, weight_dtype, ep)
-    return predict(workload, load_gpu(gpu), KernelChoice(impl), cache == "warm")
+    require_scales(scales, weight_dtype or dtype)
+    shape = tokens, hidden, ceil_div(inter, tp), experts, topk
+    return _product(
+        Experts(*shape, routing, dtype, weight_dtype or dtype, ep, scales), gpu, impl, engine, cache
+    )
+
+
+def _product(
+    work: Gemm | Experts, gpu: GpuLike, impl: str | None, engine: EngineLike | None, cache: str
+) -> Estimate:
+    return predict(work, load_gpu(gpu), KernelChoice(impl, load_engine(engine)), cache == "warm")
 
 
 @declared()

@@ -1,6 +1,6 @@
 """Number formats: their names, their sizes, and how fast a GPU multiplies them."""
 
-from tilecast.errors import unknown
+from tilecast.errors import InputError, unknown
 from tilecast.hw_profiles import Gpu
 
 
@@ -24,6 +24,16 @@ ELEMENT_BYTES = _Sizes(
         "fp4": 0.5 + 1 / 32,  # MXFP4: an 8-bit scale for 32 values
     }
 )
+
+# Each way of scaling, and the weights that it applies to. The first that names a type is its usual one.
+SCALES = {
+    "tensor": ("fp8", "int8"),
+    "channel": ("fp8", "int8"),
+    "block": ("fp8",),
+    "mxfp4": ("fp4",),
+    "nvfp4": ("fp4",),
+}
+NVFP4 = "fp4:4.5"  # an 8-bit scale for 16 values
 
 _SPELLINGS = {
     "bfloat16": "bf16",
@@ -50,6 +60,29 @@ def parse_dtype(text: str, argument: str = "dtype") -> str:
     return name
 
 
+def base_dtype(dtype: str) -> str:
+    return dtype.partition(":")[0]
+
+
+def usual_scales(weight_dtype: str) -> str | None:
+    return next((name for name, dtypes in SCALES.items() if base_dtype(weight_dtype) in dtypes), None)
+
+
+def require_scales(scales: str | None, weight_dtype: str) -> None:
+    if scales and weight_dtype not in SCALES[scales]:
+        raise InputError(
+            f"`scales` {scales} needs {' or '.join(SCALES[scales])} weights, and these are {weight_dtype}; "
+            "give `dtype` or `weight_dtype`"
+        )
+
+
+def sized(dtype: str, weight_dtype: str, scales: str | None) -> tuple[str, str]:
+    """The two types, with the size that their scales give them."""
+    if scales != "nvfp4":
+        return dtype, weight_dtype
+    return NVFP4 if dtype == "fp4" else dtype, NVFP4 if weight_dtype == "fp4" else weight_dtype
+
+
 def output_bytes(dtype: str) -> float:
     """Bytes of one result: products of narrow operands come out in 16 bits."""
     return 4.0 if dtype == "fp32" else 2.0
@@ -69,7 +102,7 @@ def matrix_flops_per_clock(gpu: Gpu, dtype: str) -> float:
 
 
 def _speedup(gpu: Gpu, dtype: str) -> float:
-    return getattr(gpu, f"{dtype.partition(':')[0]}_speedup", 0)
+    return getattr(gpu, f"{base_dtype(dtype)}_speedup", 0)
 
 
 def peak_flops(gpu: Gpu, dtype: str) -> float:

@@ -74,6 +74,7 @@ class Launch(NamedTuple):
     run_bytes: float = math.inf  # of neighbouring addresses that a block has in flight
     tile_bytes: float = 0.0  # where a step takes as long to load a padded tile as a full one
     zero_fill_bytes: float = 0.0  # of padding in all: SRAM traffic, but no slower than copies of real rows
+    clipped_bytes: float = 0.0  # in a step, beyond a tensor's edge: the copy engine fills them slowly
     long_code_share: float = 0.0  # of the blocks, those that run more code than the instruction cache holds
     persistent: bool = False  # one block a slot draws tiles from a queue; `blocks` then counts the tiles
     longest_first: bool = False

@@ -12,7 +12,7 @@ from tilecast.model.schedules.choice import LIBRARY_DEFAULTS, KernelChoice
 from tilecast.model.timing.core import TimedLaunch, retimed, time_launch
 from tilecast.model.timing.occupancy import CannotLaunchError
 from tilecast.model.timing.power import load_of, may_throttle, throttle_us
-from tilecast.model.workloads import HostWork, Workload
+from tilecast.model.workloads import Attention, HostWork, Workload
 
 
 def predict(
@@ -43,8 +43,8 @@ def _estimate(
     time_us: float,
     choice: KernelChoice,
 ) -> Estimate:
-    # A call that is a CUDA graph of its own waits for the graph's launch. A model step waits only once.
-    engine = None if choice.in_model_graph else choice.engine
+    # An attention call that is a CUDA graph of its own waits for its launch. A model step waits only once.
+    engine = None if choice.in_model_graph or not isinstance(workload, Attention) else choice.engine
     host_us = _host_us(engine, gpu, "graph_launch_us") if engine else 0.0
     time_us, throttle = time_us + host_us, 0.0
     if may_throttle(gpu, time_us):

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 from tilecast.errors import InputError, require_choice, require_sizes
 from tilecast.hw_profiles import Engine
-from tilecast.model.dtypes import ELEMENT_BYTES, output_bytes
+from tilecast.model.dtypes import ELEMENT_BYTES, base_dtype, output_bytes, sized
 from tilecast.model.routing import busiest_share, parse_routing, row_tiles
 
 COLLECTIVES = ("allreduce", "allgather", "reducescatter", "alltoall", "send")
@@ -148,12 +148,15 @@ class Gemm(NamedTuple):
     dtype: str = "bf16"
     weight_dtype: str = "bf16"
     batch: int = 1
+    scales: str | None = None  # None is the weights' usual ones
 
     @property
     def kind(self) -> str:
-        if ELEMENT_BYTES[self.weight_dtype] != ELEMENT_BYTES[self.dtype]:
-            return "mixed"
-        return "16-bit" if ELEMENT_BYTES[self.dtype] == 2 else self.dtype
+        return _product_kind(self.dtype, self.weight_dtype, self.scales)
+
+    @property
+    def sized_dtypes(self) -> tuple[str, str]:
+        return sized(self.dtype, self.weight_dtype, self.scales)
 
     @property
     def flops(self) -> float:
@@ -161,11 +164,11 @@ class Gemm(NamedTuple):
 
     @property
     def input_bytes(self) -> float:
-        return self.batch * self.m * self.k * ELEMENT_BYTES[self.dtype]
+        return self.batch * self.m * self.k * ELEMENT_BYTES[self.sized_dtypes[0]]
 
     @property
     def weight_bytes(self) -> float:
-        return self.batch * self.n * self.k * ELEMENT_BYTES[self.weight_dtype]
+        return self.batch * self.n * self.k * ELEMENT_BYTES[self.sized_dtypes[1]]
 
     @property
     def out_bytes(self) -> float:
@@ -174,6 +177,15 @@ class Gemm(NamedTuple):
     @property
     def min_bytes(self) -> float:
         return self.input_bytes + self.weight_bytes + self.out_bytes
+
+
+def _product_kind(dtype: str, weight_dtype: str, scales: str | None) -> str:
+    """Such as "16-bit", "fp8", "block-scaled fp8" or "int4 weights"."""
+    dtype, weight_dtype = base_dtype(dtype), base_dtype(weight_dtype)
+    if ELEMENT_BYTES[dtype] == ELEMENT_BYTES[weight_dtype] == 2:
+        return "16-bit"
+    name = f"block-scaled {weight_dtype}" if scales == "block" else weight_dtype
+    return name if dtype == weight_dtype else f"{name} weights"
 
 
 class Elementwise(NamedTuple):
@@ -216,6 +228,7 @@ class Experts:
     dtype: str = "bf16"
     weight_dtype: str = "bf16"
     ep: int = 1
+    scales: str | None = None
 
     def __post_init__(self) -> None:
         require_sizes(tokens=self.tokens, hidden=self.hidden, inter=self.inter)
@@ -227,7 +240,11 @@ class Experts:
 
     @property
     def kind(self) -> str:
-        return "16-bit" if ELEMENT_BYTES[self.weight_dtype] == 2 else self.weight_dtype
+        return _product_kind(self.dtype, self.weight_dtype, self.scales)
+
+    @property
+    def sized_dtypes(self) -> tuple[str, str]:
+        return sized(self.dtype, self.weight_dtype, self.scales)
 
     @cached_property
     def rows(self) -> float:
@@ -254,7 +271,7 @@ class Experts:
 
     @property
     def weight_bytes(self) -> float:
-        return self.touched * 3 * self.hidden * self.inter * ELEMENT_BYTES[self.weight_dtype]
+        return self.touched * 3 * self.hidden * self.inter * ELEMENT_BYTES[self.sized_dtypes[1]]
 
     @property
     def min_bytes(self) -> float:

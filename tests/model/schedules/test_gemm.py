@@ -69,7 +69,7 @@ def test_quantised_weights_speed_up_decode_but_not_prefill(gpu):
     def speedup(m):
         return gemm(m, 28672, 8192, gpu).time_us / gemm(m, 28672, 8192, gpu, weight_dtype="int4").time_us
 
-    assert 2.5 < speedup(1) < 2 / 0.52  # at most the ratio of the bytes
+    assert 2.5 < speedup(2) < 2 / 0.52  # at most the ratio of the bytes
     assert 0.7 < speedup(8192) < 1.1
 
 

@@ -119,6 +119,7 @@ def _measure(card: "Card", draft: "Draft", parent: Path, seed: int) -> list[Row]
     from tilecast.validate.fit.solver import Constant
     from tilecast.validate.measure.card import INSTALL
     from tilecast.validate.measure.logbook import Logbook
+    from tilecast.validate.measure.product_trials import product_trials
     from tilecast.validate.measure.serving.shapes import serving_trials
     from tilecast.validate.measure.shapes import library_trials, long_trials
 
@@ -132,6 +133,7 @@ def _measure(card: "Card", draft: "Draft", parent: Path, seed: int) -> list[Row]
         trials = [
             *library_trials(draft.gpu, seed, LIBRARY_SHAPES),
             *serving_trials(draft.gpu, seed, LIBRARY_SHAPES // 2),
+            *product_trials(draft.gpu, seed, LIBRARY_SHAPES // 2),
             *long_trials(draft.gpu),
         ]
         logbook.time(progress(logbook.installed(trials, note), "timing"))
@@ -142,7 +144,7 @@ def _measure(card: "Card", draft: "Draft", parent: Path, seed: int) -> list[Row]
         else:
             note(f"The microbenchmarks need numba-cuda ({INSTALL}), so only the timings are fitted.")
     note(f"Saved the timings in {logbook.folder}; {len(logbook.skipped)} could not run")
-    return SavedRuns([logbook.folder]).rows("attention", "mla", "gemm")
+    return SavedRuns([logbook.folder]).rows("attention", "mla", "gemm", "experts")
 
 
 def _note_probes(probed: "Probed", gpu: Gpu) -> None:

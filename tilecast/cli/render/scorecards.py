@@ -63,7 +63,9 @@ def _timings(runs: SavedRuns) -> Iterator[Section]:
         ]
         yield section._replace(header=[*section.header, "result"], rows=rows)
 
-    timed = [row for row in runs.rows("attention", "mla", "gemm", "model") if "time_us" in row.measured]
+    timed = [
+        row for row in runs.rows("attention", "mla", "gemm", "experts", "model") if "time_us" in row.measured
+    ]
     columns = {"gpu": "gpu", "impl": "kernel", "library": "library", "shapes": "on", "speed": "speed"}
     yield _section("speeds", "Speed", "The library's time over ours.", list(speeds(timed)), columns, ".2f")
 

@@ -6,6 +6,7 @@ from functools import partial
 from tilecast.errors import MAX_SIZE
 from tilecast.hw_profiles import gpu_names
 from tilecast.hw_profiles.engine import ENGINES
+from tilecast.model.dtypes import SCALES
 from tilecast.model.inputs import forms
 from tilecast.model.inputs.forms import BYTES, DTYPE, LENGTHS, NAME, NUMBER, SOURCE, SWITCH, Input
 from tilecast.model.schedules import IMPLS
@@ -60,8 +61,11 @@ INPUTS = {
     ),
     **_section(
         "Number formats",
-        Input("dtype", "Of the activations: bf16, fp16, fp8, int8 or fp32.", "bf16", form=DTYPE),
+        Input("dtype", "Of the activations: bf16, fp16, fp8, int8, fp4 or fp32.", "bf16", form=DTYPE),
         Input("weight_dtype", "Of the weights: also int4, fp4.", auto="as stored, or `dtype`", form=DTYPE),
+        _one_of(
+            "scales", "How narrow weights are scaled: {}.", auto="tensor, or mxfp4", choices=tuple(SCALES)
+        ),
         Input(
             "kv_dtype", "Of the KV cache.", auto="as stored, or `dtype`", form=DTYPE, aliases="kv_cache_dtype"
         ),

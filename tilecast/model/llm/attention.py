@@ -42,7 +42,8 @@ def attention_calls(deployment: Deployment, layer: Layer, parts: Parts) -> Calls
             yield from _linear(deployment, layer, parts, tokens)
     for name, matrix in matrices.items():
         if "output" in name:
-            yield from _quantise(deployment, matrix.dtype, tokens, matrix.batch * matrix.k)
+            if matrix not in deployment.self_quantising:
+                yield from _quantise(deployment, matrix.dtype, tokens, matrix.batch * matrix.k)
             yield product(name, tokens, matrix)
 
 

@@ -19,6 +19,9 @@ from tilecast.model.llm.own_decoder import require_own_setup
 from tilecast.model.llm.reserve import default_fraction
 from tilecast.model.routing import parse_routing
 from tilecast.model.schedules import OWN
+from tilecast.model.schedules.choice import KernelChoice
+from tilecast.model.schedules.gemm.engines import quantiser
+from tilecast.model.workloads import Gemm
 
 MAX_GPUS, NODE_GPUS = 1024, 8
 PLAIN_BUDGET = Budget.model_construct(chunk_size=8192, max_seqs=1024)  # with no engine
@@ -55,6 +58,7 @@ class Weight(NamedTuple):
     dtype: str  # of the activations
     weight_dtype: str
     batch: int = 1
+    scales: str | None = None
 
 
 @dataclass(frozen=True)
@@ -173,13 +177,24 @@ class Deployment:
         """The type in which activations meet such a weight, and the weight's own."""
         return _gemm_dtypes(stored, self.dtype, self.wide_dtype, self.gpu)
 
+    def scales(self, stored: Format) -> str | None:
+        """With no engine, every kernel is the vendor's for the type's usual scales."""
+        return stored.scales if self.engine else None
+
+    @cached_property
+    def self_quantising(self) -> set[Weight]:
+        """The weights whose GEMM, in this engine, starts by quantising its own input."""
+        choice = KernelChoice(engine=self.engine, in_model_graph=True)
+        weights = (weight for its in self.weights.values() for weight in its.values())
+        return {weight for weight in weights if quantiser(Gemm(1, *weight), self.gpu, choice)}
+
     @cached_property
     def weights(self) -> dict[Layer, dict[str, Weight]]:
         """Each kind of layer's matrices, by name."""
 
         def weight(kind: Layer, name: str, matrix: Matrix) -> Weight:
             stored = self.format(kind, name) if matrix.quantised else PLAIN[self.wide_dtype]
-            return Weight(matrix.n, matrix.k, *self.gemm_dtypes(stored), matrix.batch)
+            return Weight(matrix.n, matrix.k, *self.gemm_dtypes(stored), matrix.batch, self.scales(stored))
 
         shares = {kind: kind.matrices(self.model.hidden, self.tp_of(kind)) for kind in self.model.kinds}
         return {kind: {name: weight(kind, name, its[name]) for name in its} for kind, its in shares.items()}

@@ -17,6 +17,7 @@ class Format(NamedTuple):
     group: int = 0
     group_bytes: float = 0
     rows: int = 1
+    per_channel: bool = False  # of fp8 with no group: a scale for each row, and not one for the tensor
 
     @property
     def element_bytes(self) -> float:
@@ -27,6 +28,15 @@ class Format(NamedTuple):
         """The type to time it as: `dtype`, with its own size where that is not the usual one."""
         usual = self.dtype == "fp8" or self.element_bytes == ELEMENT_BYTES[self.dtype]
         return self.dtype if usual else f"{self.dtype}:{8 * self.element_bytes:g}"
+
+    @property
+    def scales(self) -> str | None:
+        """As `gemm` takes them. Integers in groups have no such choice."""
+        if self.dtype == "fp4":
+            return "nvfp4" if self.group == 16 else "mxfp4"
+        if self.dtype == "fp8":
+            return "block" if self.group else "channel" if self.per_channel else "tensor"
+        return "channel" if self.dtype == "int8" and not self.group else None
 
     @property
     def name(self) -> str:

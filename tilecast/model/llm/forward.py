@@ -90,10 +90,11 @@ def _mixture(deployment: Deployment, moe: Moe, own_tokens: int, tokens: int) -> 
     for name, weight in deployment.weights[moe].items():
         if not name.startswith("shared"):
             yield product(name, own_tokens, weight)
-    hidden, dtypes = moe.latent_dim or hidden, deployment.gemm_dtypes(deployment.format(moe, EXPERTS))
+    hidden, stored = moe.latent_dim or hidden, deployment.format(moe, EXPERTS)
     # For experts with no gate, gated ones with the same weights and FLOPs stand in.
     width = ceil_div((2 + moe.gated) * moe.width, 3 * deployment.expert_tp)
-    routed = Experts(tokens, hidden, width, moe.experts, moe.topk, deployment.routing, *dtypes, deployment.ep)
+    shape = tokens, hidden, width, moe.experts, moe.topk, deployment.routing
+    routed = Experts(*shape, *deployment.gemm_dtypes(stored), deployment.ep, deployment.scales(stored))
     yield Call(EXPERTS, "experts", routed, stand_in=not moe.gated)
     if moe.shared_width:
         yield from _mlp(deployment, moe, own_tokens)
@@ -110,8 +111,9 @@ def _mixture(deployment: Deployment, moe: Moe, own_tokens: int, tokens: int) -> 
 def _head(deployment: Deployment, rows: int) -> Calls:
     model, tp = deployment.model, deployment.tp
     yield Call("last norm", "elementwise", _add_and_norm(deployment, rows))
-    dtypes = deployment.gemm_dtypes(deployment.head_format)
-    yield Call("head", "matmul", Gemm(rows, ceil_div(model.vocab, tp), model.hidden, *dtypes))
+    stored = deployment.head_format
+    types = *deployment.gemm_dtypes(stored), 1, deployment.scales(stored)
+    yield Call("head", "matmul", Gemm(rows, ceil_div(model.vocab, tp), model.hidden, *types))
     yield from exchange(deployment, "gather logits", "allgather", tp, rows * model.vocab)
 
 

@@ -20,7 +20,7 @@ from tilecast.model.result import Result
 from tilecast.model.schedules import OWN, require_attention_impl
 from tilecast.model.schedules.choice import LIBRARY_DEFAULTS, KernelChoice
 from tilecast.model.timing.power import Load, Sustainable, may_throttle, throttle_us
-from tilecast.model.workloads import Attention, Collective, Elementwise, Gemm, Workload
+from tilecast.model.workloads import Attention, Collective, Elementwise, Experts, Gemm, Workload
 
 EVIDENCE_SHARE = 0.1  # of the time, from which an operation's evidence counts
 CORRELATION = 0.25  # of measured operations' errors: the range then holds about 80% of the recorded steps
@@ -167,9 +167,11 @@ def _estimator(gpu: Gpu, impl: str | None, engine: Engine | None) -> Callable[..
 
     @lru_cache(maxsize=1024)  # steps share most of their calls
     def estimate_of(work: Workload, just_written: bool, stand_in: bool) -> Estimate:
+        choice = choices.get(type(work), LIBRARY_DEFAULTS)
         if stand_in:
-            return replace(predict(work, gpu, LIBRARY_DEFAULTS, just_written), stand_in=True)
-        return predict(work, gpu, choices.get(type(work), LIBRARY_DEFAULTS), just_written)
+            choice = choice if isinstance(work, Experts) else LIBRARY_DEFAULTS
+            return replace(predict(work, gpu, choice, just_written), stand_in=True)
+        return predict(work, gpu, choice, just_written)
 
     return estimate_of
 
@@ -179,7 +181,13 @@ def _choices(impl: str | None, engine: Engine | None) -> dict[type, KernelChoice
         return dict.fromkeys((Attention, Gemm, Elementwise), KernelChoice(OWN))
     if impl:  # some models' layers never reach a kernel that would refuse it
         require_attention_impl(impl)
-    return {Attention: KernelChoice(impl, engine, in_model_graph=True), Collective: ENGINE_ALL_REDUCE}
+    products = KernelChoice(None, engine, in_model_graph=True)
+    return {
+        Attention: KernelChoice(impl, engine, in_model_graph=True),
+        Gemm: products if engine else LIBRARY_DEFAULTS,
+        Experts: products,
+        Collective: ENGINE_ALL_REDUCE,
+    }
 
 
 def range_of(operations: Sequence[Operation]) -> tuple[float, float]:

@@ -25,7 +25,9 @@ from tilecast.model.schedules.attention import (
 )
 from tilecast.model.schedules.attention.limits import needs_generic_kernel
 from tilecast.model.schedules.choice import LIBRARY_DEFAULTS, KernelChoice
+from tilecast.model.schedules.gemm import engines as products
 from tilecast.model.schedules.gemm import library as gemm
+from tilecast.model.schedules.gemm import narrow, skinny, weight_only
 from tilecast.model.schedules.own import attention as own_attention
 from tilecast.model.schedules.own import layer_ops as own_layer_ops
 from tilecast.model.schedules.own import linear as own_linear
@@ -72,6 +74,12 @@ IMPLS: dict[type, dict[str, Impl]] = {
     Gemm: {
         "cublas": Impl(gemm.plans, "cuda"),
         "hipblaslt": Impl(gemm.plans, "rocm"),
+        "cutlass": Impl(narrow.cutlass_plans, "async_mma"),
+        "deepgemm": Impl(narrow.deepgemm_plans, "async_mma"),
+        "machete": Impl(weight_only.machete_plans, "wgmma"),
+        "marlin": Impl(weight_only.marlin_plans, "cuda"),
+        "trtllm": Impl(weight_only.trtllm_plans, "cuda"),
+        "skinny": Impl(skinny.plans, "rocm"),
         **{name: Impl(partial(own_linear.plans, name)) for name in LINEAR_TILES},
         OWN: Impl(own_linear.preloading_plans),
     },
@@ -80,7 +88,13 @@ IMPLS: dict[type, dict[str, Impl]] = {
         OWN: Impl(own_layer_ops.plans),
         **{name: Impl(plans) for name, plans in eager.PLANS.items()},
     },
-    Experts: {"aiter": Impl(moe.tuned_plans, "aiter_assembly"), "triton": Impl(moe.triton_plans)},
+    Experts: {
+        "aiter": Impl(moe.aiter_plans, "aiter_assembly"),
+        "triton": Impl(moe.triton_plans),
+        "marlin": Impl(moe.marlin_plans, "cuda"),
+        "trtllm-gen": Impl(moe.trtllm_gen_plans, "tcgen05"),
+        "triton-kernels": Impl(moe.ogs_plans),
+    },
     Collective: {
         "nccl": Impl(collectives.nccl_plans, "cuda"),
         "rccl": Impl(collectives.nccl_plans, "rocm"),
@@ -116,6 +130,8 @@ def schedule(workload: Workload, gpu: Gpu, choice: KernelChoice) -> tuple[str, I
         raise InputError(f"`impl` {name} does not run on {gpu.name}; choose from {', '.join(able)}")
     if choice.engine and isinstance(workload, Attention):
         return name, engines.whole_call(choice.engine, name, impls[name].plans, workload, gpu, choice)
+    if isinstance(workload, Gemm | Experts):
+        return name, products.whole_call(name, impls[name].plans, workload, gpu, choice)
     return name, impls[name].plans(workload, gpu, choice)
 
 
@@ -131,8 +147,12 @@ def require_attention_impl(name: str) -> None:
 def _impl_name(workload: Workload, gpu: Gpu, choice: KernelChoice) -> str | None:
     """The name asked for, as this GPU knows it. None leaves it to the first that the GPU can run."""
     name = choice.impl and choice.impl.strip().lower()
+    if isinstance(workload, Gemm | Experts) and not name:
+        return products.rule_for(workload, gpu, choice).impl
     if isinstance(workload, Gemm):
-        return None if name in VENDOR_GEMM_NAMES else name
+        # Any vendor's name means the GPU's own library, but an engine has CUTLASS kernels of its own.
+        engines_own = name == "cutlass" and products.rule_for(workload, gpu, choice).impl == name
+        return None if name in VENDOR_GEMM_NAMES and not engines_own else name
     if not isinstance(workload, Attention):
         return None if name in ("nccl", "rccl") and isinstance(workload, Collective) else name
     if workload.latent and choice.in_model_graph:

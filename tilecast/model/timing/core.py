@@ -136,6 +136,7 @@ def _timed(launch: Launch, gpu: Gpu, rates: Rates, grid: GridStats, traffic: Tra
     from_hbm = read_bytes and smaller(1.0, (traffic.l2_miss_bytes - traffic.handed_over_bytes) / read_bytes)
     write_bytes = (traffic.l2_bytes - read_bytes) / blocks
     block = block_time(launch, rates, steps and read_bytes / steps, write_bytes, from_hbm)
+    block.step_alone_us += launch.clipped_bytes * rates.constants.clipped_cost * rates.port_byte_us
     tensor_flops = steps * launch.step.tensor_flops + blocks * launch.prologue_epilogue.tensor_flops
     chip = _chip(launch, gpu, rates, traffic, tensor_flops)
 

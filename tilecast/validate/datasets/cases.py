@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tilecast.hw_profiles import Gpu, load_engine
 from tilecast.model.estimate import Estimate
 from tilecast.model.schedules import OWN
-from tilecast.model.workloads import Attention
+from tilecast.model.workloads import Attention, Experts
 from tilecast.readable import in_microseconds
 from tilecast.tables.read import Row, read_rows
 from tilecast.tables.sweeps import overridden
@@ -107,7 +107,19 @@ def _label_and_fold(arguments: Mapping[str, Any], result: Any) -> tuple[str, str
         use = _use(work) if result.impl == "paged" else _ragged_use(work) or _use(work)
         engine = f", in {its.title}" if (its := load_engine(arguments.get("engine"))) else ""
         return f"{result.impl} {use}{narrow}{engine}", f"{work.q_heads}/{work.kv_heads}x{work.head_dim}"
-    return f"{result.impl} GEMM, {work.kind}", f"{work.n}x{work.k}"
+    types = "16-bit" if work.kind == "16-bit" else product_types(arguments)
+    if isinstance(work, Experts):
+        return f"{result.impl} experts, {types}", f"{work.experts}x{work.inter}x{work.hidden}"
+    return f"{result.impl} GEMM, {types}", f"{work.n}x{work.k}"
+
+
+def product_types(arguments: Mapping[str, Any]) -> str:
+    """Such as "fp8", "block-scaled fp8" or "int4 weights"."""
+    dtype, scales = arguments.get("dtype", "bf16"), arguments.get("scales")
+    weight_dtype = arguments.get("weight_dtype", dtype)
+    name = scales if weight_dtype == "fp4" and scales else weight_dtype
+    name = name if weight_dtype == dtype else f"{name} weights"
+    return f"{scales}-scaled {name}" if scales in ("channel", "block") else str(name)
 
 
 def _ragged_use(work: Attention) -> str:

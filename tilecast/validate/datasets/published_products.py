@@ -8,7 +8,7 @@ from tilecast.hw_profiles import Gpu
 from tilecast.model.dtypes import ELEMENT_BYTES
 from tilecast.model.estimate import Estimate
 from tilecast.tables.read import Row
-from tilecast.validate.datasets.cases import folder_cases, published_case
+from tilecast.validate.datasets.cases import folder_cases, product_types, published_case
 from tilecast.validate.fit.solver import Case
 
 SHORT_US = 30  # below this, a source's way of timing weighs as much as the kernel
@@ -21,14 +21,21 @@ HOST_TIMED_FLOOR_US = 300  # llmcompass times from the host, which adds about 30
 GEMM_QUIRKS = {
     "aic-vllm": "weights never set, so less power drawn",
     "vidur": "dummy weights",
-    "aiter-tuned": "best of a search; fp8 is block-scaled",
+    "aiter-tuned": "best of a search",
 }
 
 
 def product_cases(folder: Path) -> Iterator[Case]:
-    """Every usable row of the folder's gemm.csv, moe.csv and collectives.csv."""
+    """Every usable row of the folder's tables of GEMMs, experts and collectives, and of those in kernels/."""
     yield from folder_cases(folder, gemm=_gemm, moe=_experts, collectives=_collective)
-    yield from folder_cases(folder / "kernels", collectives_b200=_collective)
+    yield from folder_cases(
+        folder / "kernels",
+        gemm_quantised=_gemm,
+        gemm_mi300x=_gemm,
+        moe_quantised=_experts,
+        moe_mi325x=_experts,
+        collectives_b200=_collective,
+    )
 
 
 def _gemm(row: Row, gpu: Gpu) -> Iterator[Case]:
@@ -37,20 +44,29 @@ def _gemm(row: Row, gpu: Gpu) -> Iterator[Case]:
     quirk = GEMM_QUIRKS.get(source)
     if source == "llmcompass" and time_us < HOST_TIMED_FLOOR_US:
         return
-    if source.startswith("aic-"):
-        if dtype == "fp8":
-            quirk = "with the activations' quantisation"
-        if time_us < SHORT_US and AIC_WEIGHT_COPIES * n * k * ELEMENT_BYTES[dtype] < gpu.l2_capacity:
-            row = row.with_arguments(cache="warm")
-    label = f"GEMM {dtype}, {source}" + (f" ({quirk})" if quirk else "")
+    if source.startswith("aic-") and dtype == "fp8":
+        quirk = "with the activations' quantisation"
+        if source == "aic-sglang":  # the vLLM of these rows is older than its file, and quantised more slowly
+            row = row.with_arguments(engine="sglang")
+    if source == "aiter-tuned" and dtype == "fp8":
+        quirk, row = None, row.with_arguments(scales="block")
+    if source.endswith("wvspltk"):
+        row = row.with_arguments(impl="skinny")
+    weight_bytes = n * k * ELEMENT_BYTES[row.arguments.get("weight_dtype", dtype)]
+    if source.startswith("aic") and time_us < SHORT_US and AIC_WEIGHT_COPIES * weight_bytes < gpu.l2_capacity:
+        row = row.with_arguments(cache="warm")
+    types = product_types(row.arguments)
+    label = f"GEMM {types}, {source}" + (f" ({quirk})" if quirk else "")
     case = published_case(row, gpu, label, fold=f"{n} x {k}", fitted=not quirk)
     yield replace(case, weight=IN_MODEL_WEIGHT) if source.startswith("tracelens") else _by_length(case)
 
 
 def _experts(row: Row, gpu: Gpu) -> Iterator[Case]:
+    source = row.cells["source"]
     layer = " ".join(str(row.arguments[name]) for name in ("hidden", "inter", "experts", "tp"))
-    case = published_case(row, gpu, f"MoE, {row.cells['source']}", fold=layer)
-    if row.cells["source"] == "aiter-tuned":
+    types = "" if source in ("aic-sglang", "aiter-tuned") else f" {product_types(row.arguments)}"
+    case = published_case(row, gpu, f"MoE{types}, {source}", fold=layer)
+    if source.startswith("aiter-tuned"):
         case = replace(case, predict=lambda gpu: _without_the_sort(row.predict(gpu)))
     yield _by_length(case)
 

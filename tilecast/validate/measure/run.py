@@ -10,6 +10,7 @@ from tilecast.validate.measure.card import INSTALL
 from tilecast.validate.measure.checks import awkward_trials, check, verdicts
 from tilecast.validate.measure.logbook import Logbook
 from tilecast.validate.measure.power import power_trials
+from tilecast.validate.measure.product_trials import product_trials
 from tilecast.validate.measure.serving.shapes import serving_trials
 from tilecast.validate.measure.shapes import library_trials, own_trials
 from tilecast.validate.measure.trials import Trial
@@ -61,6 +62,7 @@ class Run:
             *own_trials(self.gpu, self.seed, OWN_SHAPES),
             *library_trials(self.gpu, self.seed, LIBRARY_SHAPES),
             *serving_trials(self.gpu, self.seed, LIBRARY_SHAPES),
+            *product_trials(self.gpu, self.seed, LIBRARY_SHAPES),
         ]
         trials = [
             one for one in self.logbook.installed(wanted, self.note) if card.has_kernels or not one.is_own

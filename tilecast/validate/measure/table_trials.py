@@ -7,7 +7,9 @@ from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
 from tilecast.model.schedules.own.tiles import ATTENTION_TILES, LINEAR_TILES
 from tilecast.model.workloads import Attention
+from tilecast.tables.kinds import GEMM, MOE
 from tilecast.tables.read import Row, open_table
+from tilecast.validate.measure.product_trials import trial_of
 from tilecast.validate.measure.serving.trials import BatchTrial, MlaTrial, ServingTrial
 from tilecast.validate.measure.shapes import TUNING
 from tilecast.validate.measure.trials import LIBRARIES, AttentionTrial, GemmTrial, Trial
@@ -36,8 +38,12 @@ def read_trials(path: Path, gpu: Gpu) -> list[Trial]:
 def _trial(row: Row, gpu: Gpu) -> Trial:
     if row.error:
         raise row.error
+    if row.kind is MOE or (row.kind is GEMM and _is_scaled(row)):
+        if row.arguments.get("cache", "cold") != "cold":
+            raise InputError("`cache`: only a cold one can be timed")
+        return trial_of(row.predict(gpu), row.arguments.get("engine"))
     if not (kind := KINDS.get(row.kind.marker)):
-        raise InputError("only a table of attention or GEMM, MLA included, can be timed")
+        raise InputError("only a table of attention or GEMM, MLA and experts included, can be timed")
     estimate = row.predict(gpu)
     work = estimate.workload
     if isinstance(work, Attention) and (
@@ -53,7 +59,7 @@ def _trial(row: Row, gpu: Gpu) -> Trial:
     settled = {**row.arguments, **row.kind.settled(estimate), "impl": estimate.impl, "dtype": work.dtype}
     trial = kind(**{name: value for name, value in settled.items() if name in names})
 
-    usual = {"cache": "cold", "kv_dtype": work.dtype, "weight_dtype": work.dtype}
+    usual = {"cache": "cold", "kv_dtype": work.dtype, "weight_dtype": work.dtype, "scales": "tensor"}
     usual["v_head_dim"] = row.arguments.get("head_dim", "")
     unusual = [
         name for name, value in row.arguments.items() if name not in names and usual.get(name) != value
@@ -61,6 +67,10 @@ def _trial(row: Row, gpu: Gpu) -> Trial:
     if beyond := unusual + _beyond_torch(trial):
         raise InputError(f"`{beyond[0]}`: {trial.impl} cannot be timed with this value")
     return trial
+
+
+def _is_scaled(row: Row) -> bool:
+    return "engine" in row.arguments or row.arguments.get("scales", "tensor") != "tensor"
 
 
 def _serving_trial(row: Row, impl: str, work: Attention) -> ServingTrial:

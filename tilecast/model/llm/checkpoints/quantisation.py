@@ -10,11 +10,12 @@ from tilecast.model.llm.formats import PLAIN, Format
 
 NVFP4 = Format("fp4", 4, "fp4", group=16, group_bytes=1)
 MXFP8 = Format("fp8", 8, "fp8", group=32, group_bytes=1)
+CHANNEL_FP8 = PLAIN["fp8"]._replace(per_channel=True)
 BLOCK_FP8 = Format("fp8", 8, "fp8", group=128, group_bytes=4, rows=128)
 
 _MODELOPT = {
     "FP8": PLAIN["fp8"],
-    "FP8_PER_CHANNEL_PER_TOKEN": PLAIN["fp8"],
+    "FP8_PER_CHANNEL_PER_TOKEN": CHANNEL_FP8,
     "FP8_PB_WO": BLOCK_FP8,  # which engines run with fp8 activations, despite its name
     "MXFP8": MXFP8,
     "NVFP4": NVFP4,
@@ -195,7 +196,8 @@ def _scheme(weights: Keys, inputs: Keys) -> Format | None:
     if bits >= 16:
         return None
     if weights.text("type") == "float":
-        return _floating(bits, group, activations, weights.items("block_structure"))
+        stored = _floating(bits, group, activations, weights.items("block_structure"))
+        return stored._replace(per_channel=weights.text("strategy").endswith("channel"))
     return _integer(bits, group, not weights.flag("symmetric", True), activations)
 
 
@@ -234,6 +236,7 @@ def _quark(keys: Keys) -> Quantisation:
                 "type": "int" if "int" in dtype else "float",
                 "group_size": spec.number("group_size"),
                 "symmetric": spec.flag("symmetric", True),
+                "strategy": spec.text("qscheme"),
                 "block_structure": spec.items("block_size"),
             }
         )
@@ -255,7 +258,8 @@ def _by_format(formats: Iterable[tuple[str, Format | None]]) -> tuple[Rule, ...]
 
 
 _READERS: dict[str, Callable[[Keys], Quantisation]] = {
-    **dict.fromkeys(("fp8", "fbgemm-fp8", "w8a8-fp8"), _fp8),
+    "fp8": _fp8,
+    **dict.fromkeys(("fbgemm-fp8", "w8a8-fp8"), lambda _: Quantisation(CHANNEL_FP8)),
     **dict.fromkeys(("awq", "gptq", "auto-round"), _awq_or_gptq),
     "w8a8-int8": lambda _: Quantisation(Format("int8", 8, "int8")),
     "mxfp4": lambda _: Quantisation(experts=PLAIN["fp4"]),  # which engines have for experts alone

@@ -1,1 +1,1 @@
-"""What the vendors' GEMM libraries launch."""
+"""What the vendors' GEMM libraries and the engines' own kernels launch."""
