@@ -24,6 +24,7 @@ EVIDENCE: dict[Evidence, str] = {
 THE_REST = "the rest"
 LEAST_SHARE = 0.01  # operations with less of the time than this are counted in THE_REST
 NOTABLE = 0.2  # of the time
+POWER_BOUND = 0.25  # of the time: a power limit that adds more is part of the verdict
 STARVED = 0.6  # a launch that has work for less than this share of the SMs is worth remarking on
 
 
@@ -54,6 +55,8 @@ def cause(estimate: Estimate) -> str:
     gpu, main, bound = estimate.gpu, estimate.main, estimate.bound
     if not estimate.launches:
         return "the GPU waits for the engine's host"
+    if estimate.throttle_us > POWER_BOUND * estimate.time_us:
+        return _throttled(estimate, gpu)
     longest = max(estimate.launches, key=lambda timed: timed.time_us)
     if bound == "launch":
         share = percent(estimate.busy_us.launch / estimate.time_us)
@@ -74,6 +77,8 @@ def cause(estimate: Estimate) -> str:
 
 def step_cause(step: Step) -> str:
     """What sets a step's time, as a clause."""
+    if step.throttle_us > POWER_BOUND * step.time_us:
+        return _throttled(step, step.deployment.gpu)
     if step.bound == "hbm":
         return f"HBM-bound, moving {size(step.traffic.hbm_bytes)} ({_what_moves(step)})"
     if step.bound == "tensor":
@@ -82,6 +87,13 @@ def step_cause(step: Step) -> str:
     held = percent(sum(op.time_us for op in step.operations if op.estimate.bound in bounds) / step.time_us)
     limit = "launches, latency and fixed costs" if len(bounds) > 1 else RESOURCES[step.bound]
     return f"bound by {limit} for {held} of the step"
+
+
+def _throttled(timed: Estimate | Step, gpu: Gpu) -> str:
+    share = percent(timed.throttle_us / timed.time_us)
+    return (
+        f"bound by {RESOURCES[timed.bound]}, and the {gpu.power_limit:,.0f} W power limit is {share} of that"
+    )
 
 
 def totals(operations: Iterable[Operation], name: Callable[[Operation], str]) -> list[Share]:

@@ -18,8 +18,8 @@ from tilecast.model.timing.occupancy import Occupancy
 from tilecast.tables.sweeps import Point
 
 GIVEN = ("regs", "smem_bytes")  # where one of these is also a result, the input's column is given_NAME
-_KERNEL = "time_us bound impl splits evidence waves blocks low_us hbm_read_bytes ideal_us"
-_STEP = "time_us tokens_per_s bound fits experts_touched low_us evidence hbm_read_bytes ideal_us impl"
+_KERNEL = "time_us bound impl splits evidence waves blocks low_us hbm_read_bytes ideal_us watts"
+_STEP = "time_us tokens_per_s bound fits experts_touched low_us evidence hbm_read_bytes ideal_us impl watts"
 _MEMORY = "max_batch fits max_context weight_bytes kv_bytes free_bytes token_capacity"
 _REQUESTS = (
     "tokens_per_s ttft_ms tpot_ms cost_per_mtok gpus_needed fits speedup best_draft_len "

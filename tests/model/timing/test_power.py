@@ -3,6 +3,7 @@ import pytest
 import tilecast
 from tilecast import InputError, load_gpu
 from tilecast.cli.render.summary import POWER_READ_ON
+from tilecast.explain.verdicts import cause
 from tilecast.hw_profiles import gpu_names
 from tilecast.model.timing.power import Load, idle_watts, throttle_us
 from tilecast.validate.datasets.cases import RECORDED
@@ -57,7 +58,7 @@ def test_the_limit_moves_time_and_watts_both_ways(m):
     assert (low.watts, usual.watts) == (350, 700) and 700 < high.watts <= 850
     assert 1.3 < low.time_us / usual.time_us < 2
     assert high.time_us < usual.time_us
-    assert low.evidence == "extrapolated"
+    assert low.evidence == "extrapolated" and "the 350 W power limit is" in cause(low)
 
 
 def test_a_limit_that_is_not_met_changes_nothing():

@@ -28,7 +28,8 @@ class Chip:
     hbm_us: float
     l2_us: float
     link_us: float
-    tensor_us: float  # the issued matrix work, at the rated peak
+    tensor_flops: float  # as issued, so padding counts
+    tensor_us: float  # those, at the rated peak
     slowest_us: float  # all of them together
 
 
@@ -71,12 +72,6 @@ class TimedLaunch(NamedTuple):
     @property
     def tensor_us(self) -> float:
         return self.chip.tensor_us
-
-    @property
-    def tensor_flops(self) -> float:
-        """As issued, so padding counts."""
-        step, ends = self.launch.step, self.launch.prologue_epilogue
-        return self.grid.blocks * (self.grid.mean_steps * step.tensor_flops + ends.tensor_flops)
 
     @property
     def vector_us(self) -> float:
@@ -176,4 +171,4 @@ def _chip(launch: Launch, gpu: Gpu, rates: Rates, traffic: Traffic, tensor_flops
     energy_us = tensor_us + hbm_bytes * rates.hbm_byte_energy_us
     power_us = tensor_flops and energy_us / rates.burst_efficiency
     together = hbm_us**SHARPNESS + l2_us**SHARPNESS + link_us**SHARPNESS + power_us**SHARPNESS
-    return Chip(hbm_us, l2_us, link_us, tensor_us, together ** (1 / SHARPNESS))
+    return Chip(hbm_us, l2_us, link_us, tensor_flops, tensor_us, together ** (1 / SHARPNESS))

@@ -94,7 +94,7 @@ def load_of(gpu: Gpu, launches: Iterable[TimedLaunch], useful_flops: float, host
         # The slope of the smooth maximum: next to nothing, for a launch that only waits for HBM or a link.
         waiting = smaller(1.0, larger(chip.hbm_us, chip.link_us) / work_us) if work_us > 0 else 0.0
         clocked_us += work_us * (1 - waiting**SHARPNESS)
-        tensor_us, issued_flops = tensor_us + chip.tensor_us, issued_flops + timed.tensor_flops
+        tensor_us, issued_flops = tensor_us + chip.tensor_us, issued_flops + chip.tensor_flops
         hbm_bytes += traffic.hbm_bytes
         chip_uj += timed.vector_us * energies.vector_w
         chip_uj += traffic.l2_bytes * energies.l2_byte_uj + traffic.sram_bytes * energies.sram_byte_uj
