@@ -80,4 +80,4 @@ def test_predict_scores_a_watts_column(capsys, tmp_path):
 def test_the_shipped_constants_follow_the_recorded_watts():
     lines = timing_scores(SavedRuns.recorded(None).rows("power"), power_cases)
     errors_pct = [line.error_pct for line in lines if line.label.startswith("watts")]
-    assert len(errors_pct) == 3 and max(errors_pct) < 9
+    assert len(errors_pct) == 4 and max(errors_pct) < 9

@@ -115,3 +115,10 @@ def test_other_backends_follow_the_call():
     )
     mla = {"gpu": "h100", "engine": "vllm", "q_heads": 16, "kv_len": 4096}
     assert (tilecast.mla(**mla).impl, tilecast.mla(kv_dtype="fp8", **mla).impl) == ("fa3", "flashmla")
+
+
+@pytest.mark.parametrize("gpu", ["b200", "mi300x"])
+def test_the_best_split_policy_also_tries_more_than_128_splits(gpu):
+    call = {"gpu": gpu, "q_heads": 16, "kv_len": 150_000}
+    usual, best = tilecast.mla(**call), tilecast.mla(split_policy="best", **call)
+    assert usual.main.launch.splits > 128 and best.time_us <= usual.time_us

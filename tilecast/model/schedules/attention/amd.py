@@ -1,6 +1,7 @@
 """AMD's libraries: Composable Kernel, and AITER's assembly kernels and partitioned decode."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tilecast.hw_profiles import Gpu
 from tilecast.model.dtypes import ELEMENT_BYTES, has_tensor_cores
@@ -60,6 +61,8 @@ def aiter_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Pla
 def aiter_mla_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
     """The persistent kernel, as the engines call it: the batch's keys are dealt evenly to all the CUs."""
     require_compiled("aiter", work, choice, fp8=True, max_head_dim=MAX_ROW)
+    if choice.split_policy == "best" and not choice.splits:  # its own deal is among the candidates
+        yield from aiter_mla_plans(work, gpu, replace(choice, split_policy=None))
     # Only its fp8 kernels take more than 16 heads at once. Otherwise each 16 read the keys again.
     heads = work.group if work.kv_dtype == "fp8" else min(work.group, MLA_HEADS)
     block_m = min(MLA_MOST_ROWS, round_up(work.q_len * heads, MLA_HEADS))

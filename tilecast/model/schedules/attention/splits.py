@@ -48,7 +48,7 @@ def split_counts(work: Attention, choice: KernelChoice, grid: Grid, own: Rule) -
     if choice.splits:
         return (choice.splits,)
     if choice.split_policy == "best":
-        return _worth_trying(grid, even=len(work.sequences) == 1)
+        return sorted({own(grid), *_worth_trying(grid, even=len(work.sequences) == 1)})
     return (POLICIES[choice.split_policy](grid) if choice.split_policy else own(grid),)
 
 
