@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
-PAGES = {name: (DOCS / f"{name}.md").read_text("utf-8") for name in ("commands", "tables", "cookbook")}
+PAGES = {
+    name: (DOCS / f"{name}.md").read_text("utf-8") for name in ("commands", "tables", "cookbook", "tiles")
+}
 
 
 def commands(page):

@@ -6,6 +6,7 @@ import json
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, assume, example, given, settings
 from hypothesis import strategies as st
@@ -28,6 +29,7 @@ OF_THE_RANKING = {"rank", "too_close", "meets_targets", "break_even_price"}
 @pytest.fixture(autouse=True)
 def files(tilecast):
     Path("my <gpu>.toml").write_text('base = "h100"\nname = "=mine"\nsms = 100\n')
+    np.save("Mask 1.npy", [[True, False, True, False]])
     Path("Tiny 100%").mkdir()
     Path("Tiny 100%/config.json").write_text(json.dumps(CONFIG))
     Path("Engine.toml").write_text((ENGINE_FOLDER / "sglang.toml").read_text())
@@ -66,6 +68,9 @@ ATTENTION = line(
     one(
         "",
         "--regs 96",
+        "--smem-bytes 40KiB",
+        "--block-mask 'Mask 1.npy'",
+        "--shared-prefix 128",
         "--block-m 64 --block-n 32,4k --stages 2",
         "--splits 200",
         "--split-policy best",

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from tilecast.explain.checkpoints import checkpoint_warnings, format_notes
 from tilecast.explain.engine_memory import memory_notes, memory_warnings
 from tilecast.explain.side_effects import idle_overrides, override_notes
+from tilecast.explain.tiles import tile_notes
 from tilecast.hw_profiles.engine import ENGINES
 from tilecast.model.estimate import Estimate
 from tilecast.model.launch import ceil_div
@@ -23,6 +24,8 @@ def notes(result: Result) -> Iterator[str]:
         yield from _deployment_notes(result.deployment)
     if isinstance(result, Step | Generation):
         yield from _unused(result if isinstance(result, Step) else result.decode)
+    if isinstance(result, Estimate):
+        yield from tile_notes(result)
     if isinstance(result, Memory):
         yield from memory_notes(result)
     if isinstance(result, Generation):

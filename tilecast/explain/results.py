@@ -5,6 +5,7 @@ from functools import lru_cache, partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tilecast.errors import InputError
 from tilecast.explain.checkpoints import quantisation
 from tilecast.explain.gap import gap, step_gap
 from tilecast.explain.remedies import doublings
@@ -54,6 +55,10 @@ def simulated(estimate: Estimate) -> "tuple[SimulatedLaunch, ...]":
     """Each launch of the call, on its own and from a cold cache."""
     from tilecast.model.simulation import simulate_launch
 
+    if getattr(estimate.workload, "block_mask", None):
+        raise InputError(
+            "the simulation does not know which keys a `block_mask` leaves; leave one of them out"
+        )
     return tuple(simulate_launch(timed.launch, estimate.gpu) for timed in estimate.launches)
 
 
@@ -111,6 +116,7 @@ KERNEL: Keys = {
         threads=Key("threads", "", "Its threads per block."),
         regs=Key("regs", "", "Its registers per thread."),
         smem_bytes=Key("smem", "B", "Its shared memory per block."),
+        spills=Key("spills", "", "The registers that each of its threads spills, in a Triton kernel."),
         splits=Key("splits", "", "The pieces that it cuts the keys into."),
     ),
     **_keys("occupancy reason", of="main.occupancy"),

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 from tilecast.errors import require_choice
 from tilecast.hw_profiles import EngineLike, GpuLike, load_engine, load_gpu
@@ -31,6 +31,7 @@ class Tiles(Kernel, total=False):
     stages: int | None
     warps: int | None
     regs: int | None
+    smem_bytes: int | None
     tile_order: str | None
 
 
@@ -49,6 +50,8 @@ def attention(
     kv_lens: Iterable[int] | None = None,
     causal: bool = DEFAULTS["causal"],
     window: int = DEFAULTS["window"],
+    block_mask: Any = None,
+    shared_prefix: int = DEFAULTS["shared_prefix"],
     phase: str | None = None,
     dtype: str = DEFAULTS["dtype"],
     kv_dtype: str | None = None,
@@ -69,6 +72,8 @@ def attention(
         window,
         dtype,
         kv_dtype or dtype,
+        block_mask=block_mask,
+        shared_prefix=shared_prefix,
     )
     choice = KernelChoice(engine=load_engine(engine), **options)
     return predict(workload, load_gpu(gpu), choice, cache == "warm")

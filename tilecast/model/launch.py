@@ -82,6 +82,9 @@ class Launch(NamedTuple):
     link_bytes: float = 0.0  # sent by this GPU to its peers
     link_hops: int = 0  # exchanges that wait for one another
     link_gpus: int = 1
+    load_waits: float = 0.0  # trips to memory in each step that no buffer hides
+    serial_share: float = 0.0  # of the overlap of products and softmax, what a block cannot give itself
+    spills: int = 0  # registers that each thread keeps in local memory
     lookups: int = 0  # loads that a block waits for in turn before its first tile, such as a length or a page
 
     def on(self, blocks: tuple[Blocks, ...], operands: tuple[Operand, ...]) -> "Launch":

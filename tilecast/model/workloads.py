@@ -10,11 +10,14 @@ from typing import NamedTuple, Protocol
 
 from tilecast.errors import InputError, require_choice, require_sizes
 from tilecast.hw_profiles import Engine
+from tilecast.model.block_mask import BlockMask
 from tilecast.model.dtypes import ELEMENT_BYTES, base_dtype, output_bytes, sized
 from tilecast.model.routing import busiest_share, parse_routing, row_tiles
+from tilecast.model.sparsity import Sparsity, visible
 
 COLLECTIVES = ("allreduce", "allgather", "reducescatter", "alltoall", "send")
 PHASES = ("prefill", "decode", "backward")
+FLEX_LEAST_QUERIES = 128  # with fewer, FlexAttention runs its decoding kernel
 BACKWARD_FLOPS = 2.5  # five products against the forward pass's two
 
 
@@ -52,6 +55,8 @@ class Attention:
     dtype: str = "bf16"
     kv_dtype: str = "bf16"
     latent: bool = False  # MLA: V is a slice of K's row, so the cache holds K alone
+    block_mask: BlockMask | None = None  # hides more than `causal` and `window` do, alike in every head
+    shared_prefix: int = 0  # of each sequence's keys, the first ones, which the batch holds once
     sinks: bool = False  # a learned logit joins each softmax, which some kernels cannot do
 
     batch: int = field(init=False, repr=False)
@@ -68,6 +73,8 @@ class Attention:
         require_choice("phase", self.phase, PHASES)
         if self.q_heads % self.kv_heads:
             raise InputError(f"`q_heads` ({self.q_heads}) must be a multiple of `kv_heads` ({self.kv_heads})")
+        if self.block_mask or self.shared_prefix:
+            self._require_compatible()
         count = tokens = most_tokens = longest = keys = 0
         for run in self.sequences:
             batch, q_len, kv_len = run
@@ -79,8 +86,28 @@ class Attention:
                 )
             count, tokens, keys = count + batch, tokens + batch * q_len, keys + batch * self.keys_seen(run)
             most_tokens, longest = max(most_tokens, q_len), max(longest, kv_len)
-        kv_bytes = keys * self.kv_heads * self.key_bytes
+        kv_bytes = (keys - (count - 1) * self.shared_prefix) * self.kv_heads * self.key_bytes
         vars(self).update(batch=count, tokens=tokens, q_len=most_tokens, kv_len=longest, kv_bytes=kv_bytes)
+
+    def _require_compatible(self) -> None:
+        if self.block_mask and len(self.sequences) > 1:
+            raise InputError("one `block_mask` needs sequences of one length; give `q_len` and `kv_len`")
+        if not self.shared_prefix:
+            return
+        if self.block_mask or self.window or self.phase == "backward":
+            raise InputError(
+                "`shared_prefix` cannot go with a `block_mask`, a `window` or a backward `phase`"
+            )
+        if self.shared_prefix > (cached := min(run.kv_len - run.q_len for run in self.sequences)):
+            raise InputError(
+                f"`shared_prefix` ({self.shared_prefix}) cannot exceed the {max(0, cached)} keys before the "
+                "new tokens; `kv_len` counts the prefix, each sequence's own keys and its new tokens"
+            )
+
+    @property
+    def sparsity(self) -> Sparsity | None:
+        _, q_len, kv_len = self.sequences[0]
+        return Sparsity(self.block_mask, q_len, kv_len, self.causal, self.window) if self.block_mask else None
 
     @property
     def group(self) -> int:
@@ -96,7 +123,10 @@ class Attention:
     def kind(self) -> str:
         narrow = "" if ELEMENT_BYTES[self.kv_dtype] == 2 else f"{self.kv_dtype} "
         windowed = "windowed " if 0 < self.window < self.kv_len else ""
-        return narrow + windowed + ("uneven " if len(self.sequences) > 1 else "") + self.phase
+        shared = "shared-prefix " if self.shared_prefix else ""
+        if self.block_mask:
+            shared = "short " * (self.q_len < FLEX_LEAST_QUERIES) + "block-masked "
+        return narrow + windowed + shared + ("uneven " if len(self.sequences) > 1 else "") + self.phase
 
     @property
     def flops(self) -> float:
@@ -123,6 +153,8 @@ class Attention:
         return 2 * forward if self.phase == "backward" else forward  # each tensor and its gradient
 
     def keys_seen(self, run: Sequences) -> int:
+        if self.block_mask and (sparsity := self.sparsity):
+            return visible(sparsity)[1]
         return min(run.kv_len, self.window + run.q_len - 1) if self.window else run.kv_len
 
     def query_tiles(self, block_m: int, pack: int = 1) -> int:
@@ -131,6 +163,8 @@ class Attention:
 
     def _scores(self, q_len: int, kv_len: int) -> int:
         """Unmasked scores in one head of one sequence."""
+        if sparsity := self.sparsity:
+            return visible(sparsity)[0]
         if not self.masked:
             return q_len * kv_len
         reach = min(self.window or kv_len, kv_len)

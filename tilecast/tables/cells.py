@@ -43,7 +43,7 @@ class Column(NamedTuple):
     @property
     def holds_numbers(self) -> bool:
         if self.role == "input":
-            return INPUTS[self.argument].form is not forms.LENGTHS
+            return INPUTS[self.argument].form not in (forms.LENGTHS, forms.MASK)
         return self.role == "measured"
 
 
@@ -97,7 +97,7 @@ def value_of(column: Column, cell: str, marks: Marks) -> Any:
     one = INPUTS[column.argument]
     if one.is_number or (column.holds_numbers and NUMBER.fullmatch(plain := plain.removeprefix("$"))):
         return one.take(plain_number(plain, marks, whole=one.form in (forms.WHOLE, forms.BYTES)))
-    return one.take(text if one.form is forms.SOURCE else plain)
+    return one.take(text if one.form in (forms.SOURCE, forms.MASK) else plain)
 
 
 def _aliases(kind: Kind) -> dict[str, str]:

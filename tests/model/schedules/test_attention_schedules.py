@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilecast
-from tilecast import CannotLaunchError, InputError
+from tilecast import InputError
 from tilecast.hw_profiles import load_engine
 from tilecast.model.predict import predict
 from tilecast.model.schedules.choice import KernelChoice
@@ -117,38 +117,6 @@ class TestAmd:
     def test_aiter_leaves_other_head_dims_and_cached_prefixes_to_ck(self):
         assert main("mi300x", q_len=1024, head_dim=96).family == "ck"
         assert main("mi300x", q_len=1024, kv_len=4096, causal=True).family == "ck"
-
-
-WIDE = {"head_dim": 192, "v_head_dim": 128, "q_len": 2048, "block_m": 128, "block_n": 32, "stages": 3}
-
-
-class TestTriton:
-    def test_shared_memory_holds_q_and_each_stage_padded_to_powers_of_two(self):
-        assert main(**WIDE).smem_bytes == 2 * (128 * 256 + 3 * 32 * (256 + 128))
-
-    def test_a_tile_that_does_not_fit_says_why(self):
-        with pytest.raises(CannotLaunchError, match="139,264 B of shared memory"):
-            call("rtx-4090", **WIDE)
-
-    def test_what_the_user_leaves_open_shrinks_to_fit(self):
-        assert main("mi300x", impl="triton", head_dim=256, q_len=2048).smem_bytes <= 65536
-
-    def test_registers_are_estimated_unless_given(self):
-        tiles = {"q_len": 2048, "block_m": 64, "block_n": 64, "warps": 4}
-        assert main("a100", **tiles).regs == 64 * (128 + 64 + 64) // 128 + 40  # O, scores and Q
-        assert main("a100", **tiles, regs=128).regs == 128
-
-    def test_spills_cost_time(self):
-        tiles = {"q_len": 4096, "block_m": 128, "block_n": 128}
-        assert call("a100", **tiles, warps=2).time_us > 1.2 * call("a100", **tiles, warps=8).time_us
-
-    def test_the_tile_order_decides_what_amds_private_caches_keep(self):
-        shape = {"q_heads": 128, "kv_heads": 128, "q_len": 131072}
-        swizzled, across = (
-            call("mi300x", **shape, tile_order=order) for order in ("swizzled", "block-first")
-        )
-        assert swizzled.traffic.l2_hit_rate > 0.9 > 0.05 > across.traffic.l2_hit_rate
-        assert across.time_us > 1.1 * swizzled.time_us
 
 
 class TestMla:

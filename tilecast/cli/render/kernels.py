@@ -52,6 +52,8 @@ def described(estimate: Estimate) -> tuple[str, str]:
         "up to " * (work.tokens < work.batch * work.q_len) + counted(work.q_len, "new token"),
         "up to " * (len(work.sequences) > 1) + counted(work.kv_len, "key"),
         f"window {work.window:,}" if work.window else "causal" * work.causal,
+        "a block mask" * bool(work.block_mask),
+        f"{work.shared_prefix:,} of them shared" * bool(work.shared_prefix),
         work.dtype + f" with its cache in {work.kv_dtype}" * (work.kv_dtype != work.dtype),
     )
     return f"This {estimate.impl} {work.phase}", ", ".join(filter(None, parts))

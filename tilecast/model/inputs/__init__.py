@@ -45,6 +45,8 @@ INPUTS = {
         _tokens(
             "window", "Keys that a query sees, its own included.", 0, zero=True, aliases="sliding_window"
         ),
+        Input("block_mask", "A boolean .npy file of query blocks by key blocks.", form=forms.MASK),
+        _tokens("shared_prefix", "The first keys of `kv_len`, which the whole batch shares.", 0, zero=True),
         _one_of("phase", "One of {}.", auto="decode for one new token, else prefill", choices=PHASES),
         Input("m", "Rows of the activation: tokens."),
         Input("n", "Rows of the weight: outputs."),
@@ -87,7 +89,7 @@ INPUTS = {
         _one_of("split_policy", "The rule that picks the splits: {}.", choices=SPLIT_POLICIES),
         Input("block_m", "Query rows per tile."),
         Input("block_n", "Keys per tile."),
-        Input("stages", "K and V tiles kept in shared memory.", aliases="num_stages"),
+        Input("stages", "Stages of the pipeline that loads K and V.", aliases="num_stages"),
         Input("warps", "Warps per block.", aliases="num_warps"),
         _one_of("tile_order", "A Triton grid's order, which decides what L2 keeps: {}.", choices=TILE_ORDERS),
         Input("threads", "Threads per block."),

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tilecast.errors import InputError, require_choice, require_sizes
 from tilecast.hw_profiles import Engine, Gpu, load_engine, load_gpu
+from tilecast.model.block_mask import BlockMask, block_mask_of, parse_block_mask
 from tilecast.model.dtypes import ELEMENT_BYTES, parse_dtype
 from tilecast.model.inputs import ranges, values
 
@@ -25,6 +26,10 @@ class Form(NamedTuple):
 def _lengths(lengths: Any) -> tuple[int, ...]:
     each = lengths if isinstance(lengths, Iterable) else [lengths]
     return tuple(one if type(one) is int else values.parse_whole(str(one)) for one in each)
+
+
+def _is_matrix(item: Any) -> bool:
+    return item is None or isinstance(item, BlockMask) or getattr(item, "ndim", 0) >= 2
 
 
 def _bytes(size: Any) -> int:
@@ -46,6 +51,7 @@ DTYPE = Form("TYPE", parse_dtype, choices=ELEMENT_BYTES)
 ENGINE = Form("ENGINE", lambda text: str(load_engine(text) or "none"), (Engine,))
 GPU = Form("GPU", load_gpu, (Gpu,), lambda gpu: load_gpu(gpu if isinstance(gpu, Path) else str(gpu)))
 LENGTHS = Form("LENGTHS", ranges.parse_lengths, convert=_lengths)
+MASK = Form("FILE", parse_block_mask, (BlockMask,), block_mask_of)
 PRICES = Form("GPU=DOLLARS,...", ranges.parse_prices, convert=_prices)
 
 
@@ -107,6 +113,8 @@ class Input:
             return ranges.capped(value for item in ranges.items_of(given) for value in self._values(item))
         if isinstance(given, _SINGLE) or not isinstance(given, Iterable) or not getattr(given, "ndim", 1):
             return [self.take(given)]
+        if self.form is MASK and not all(isinstance(item, str | Path) or _is_matrix(item) for item in given):
+            return [self.take(given)]  # its items are one mask's rows
         if not (items := ranges.capped(given)) and not self.is_number:
             raise InputError("give at least one value")
         if self.form is LENGTHS and not any(isinstance(item, Iterable) for item in items):

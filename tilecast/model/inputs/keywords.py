@@ -38,7 +38,9 @@ def declared(
             for name, value in ({"model": first[0], **given} if first else given).items():
                 if name not in parameters:
                     raise TypeError(f"{call.__name__}() got an unexpected keyword argument {name!r}")
-                if type(value) is bool or (type(value) is str and not is_path(value)):
+                if type(value) is bool or (
+                    type(value) is str and not is_path(value) and name != "block_mask"
+                ):
                     value = _remembered(name, value, name in lists)  # calls in a loop repeat their words
                 elif type(value) is not int or not 0 < value <= MAX_SIZE or name not in counts:
                     value = _taken(name, value, name in lists)

@@ -12,6 +12,7 @@ from tilecast.model.schedules import collectives, eager, elementwise, moe
 from tilecast.model.schedules.attention import (
     amd,
     blackwell,
+    cascade,
     cudnn,
     engines,
     fa1,
@@ -128,11 +129,23 @@ def schedule(workload: Workload, gpu: Gpu, choice: KernelChoice) -> tuple[str, I
         if name not in impls:
             raise unknown("`impl`", name, able)
         raise InputError(f"`impl` {name} does not run on {gpu.name}; choose from {', '.join(able)}")
-    if choice.engine and isinstance(workload, Attention):
-        return name, engines.whole_call(choice.engine, name, impls[name].plans, workload, gpu, choice)
+    if isinstance(workload, Attention):
+        return name, _attention_plans(name, impls[name].plans, workload, gpu, choice)
     if isinstance(workload, Gemm | Experts):
         return name, products.whole_call(name, impls[name].plans, workload, gpu, choice)
     return name, impls[name].plans(workload, gpu, choice)
+
+
+def _attention_plans(
+    impl: str, plans: Schedule, work: Attention, gpu: Gpu, choice: KernelChoice
+) -> Iterable[Plan]:
+    if work.block_mask and impl != "triton":
+        raise InputError(f"{impl} takes no `block_mask`; try `impl` triton, which stands for FlexAttention")
+    if work.shared_prefix:
+        plans = partial(cascade.plans, impl, plans)
+    if choice.engine:
+        return engines.whole_call(choice.engine, impl, plans, work, gpu, choice)
+    return plans(work, gpu, choice)
 
 
 @lru_cache(maxsize=256)
@@ -160,6 +173,8 @@ def _impl_name(workload: Workload, gpu: Gpu, choice: KernelChoice) -> str | None
         name = name if name in LATENT_IMPLS and LATENT_IMPLS[name].runs_on(gpu) else None
     if not name and needs_generic_kernel(workload, gpu, choice):
         return "triton"
+    if not name and workload.shared_prefix and not choice.engine:
+        return "flashinfer" if gpu.has("cuda") else "triton"
     if not name:
         return engines.backend(workload, gpu, choice)
     return AMD_ATTENTION_NAMES.get(name, name) if gpu.arch.vendor == "amd" else name

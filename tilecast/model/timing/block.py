@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import hypot, sqrt
 
-from tilecast.model.launch import Launch, Work, larger
+from tilecast.model.launch import Launch, Work, larger, smaller
 from tilecast.model.timing.rates import Rates
 
 STORE_SHARE = 0.5  # an SM writes to L2 at half the rate at which it reads
@@ -50,7 +50,10 @@ def block_time(
     step, ends = _pipes(launch.step, rates), _pipes(launch.prologue_epilogue, rates)
     busiest = larger(step.tensor, larger(step.softmax, step.sram))
     pipes_us = busiest + (1 - rates.constants.overlap) * (step.tensor + step.softmax + step.sram - busiest)
-    compute_us = hypot(pipes_us * rates.narrowness, rates.step_stall_us)
+    in_turn_us = launch.serial_share and launch.serial_share * smaller(
+        step.softmax, larger(step.tensor, step.sram)
+    )
+    compute_us = hypot(pipes_us * rates.narrowness + in_turn_us, rates.step_stall_us)
     fetch_us = larger(step_read_bytes, launch.tile_bytes) * rates.fetch_byte_us
     load_us = rates.l2_latency_us + from_hbm * (rates.hbm_latency_us - rates.l2_latency_us)
     # Each buffer in turn waits for memory, is filled and is worked on, so with one buffer these add up.
@@ -63,7 +66,7 @@ def block_time(
         ends,
         fetch_us,
         larger(pipes_us, step_read_bytes * rates.port_byte_us),
-        alone_us,
+        alone_us + launch.load_waits * load_us,
         launch.step.exps * rates.masked_score_us,
         ends.tensor + ends.softmax + ends.sram + block_write_bytes * rates.port_byte_us / STORE_SHARE,
         stalls_us if launch.persistent else stalls_us + first_us,

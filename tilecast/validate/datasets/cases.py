@@ -53,7 +53,7 @@ def power_cases(rows: Iterable[Row]) -> Iterator[Case]:
     for row in rows:
         for key, title in POWER_READINGS.items():
             if row.gpu and key in row.measured:
-                fold = _label_and_fold(row.arguments, row.predict(row.gpu))[1]
+                fold = _label_and_fold(row, row.predict(row.gpu))[1]
                 label = f"{title} of sustained {row.kind.name}"
                 yield Case(row.gpu.name, partial(_reading, row, key), row.measured[key], label, fold)
 
@@ -81,7 +81,7 @@ def published_case(row: Row, gpu: Gpu, label: str, fold: str, fitted: bool = Tru
 
 
 def _case(row: Row, gpu: Gpu) -> Case:
-    label, fold = _label_and_fold(row.arguments, row.predict(gpu))
+    label, fold = _label_and_fold(row, row.predict(gpu))
     weight = STEP_WEIGHT if "model" in row.arguments else 1.0
     if row.overrides:
         label = f"{label.split()[0]} with {' and '.join(f'`{name}`' for name, _ in row.overrides)} set"
@@ -97,12 +97,14 @@ def _as_timed(row: Row, gpu: Gpu) -> Any:
     return result
 
 
-def _label_and_fold(arguments: Mapping[str, Any], result: Any) -> tuple[str, str]:
+def _label_and_fold(row: Row, result: Any) -> tuple[str, str]:
     """A model, a head layout or a weight's shape leaves the fit whole, to be predicted as a new one is."""
-    if "model" in arguments:
+    if "model" in (arguments := row.arguments):
         return DECODER_STEP if result.impl == OWN else f"{result.phase} step", str(arguments["model"])
     work = result.workload
     if isinstance(work, Attention):
+        if result.impl == "triton" or work.shared_prefix:
+            return _own_tiles(row, result), f"{work.q_heads}/{work.kv_heads}x{work.head_dim}"
         narrow = ", fp8" if work.kv_dtype == "fp8" and result.impl != "paged" else ""
         use = _use(work) if result.impl == "paged" else _ragged_use(work) or _use(work)
         engine = f", in {its.title}" if (its := load_engine(arguments.get("engine"))) else ""
@@ -120,6 +122,17 @@ def product_types(arguments: Mapping[str, Any]) -> str:
     name = scales if weight_dtype == "fp4" and scales else weight_dtype
     name = name if weight_dtype == dtype else f"{name} weights"
     return f"{scales}-scaled {name}" if scales in ("channel", "block") else str(name)
+
+
+def _own_tiles(row: Row, result: Any) -> str:
+    """The compiler says whether a tile spills. Where the table has no word of that, the prediction does."""
+    work = result.workload
+    if work.shared_prefix:
+        return f"{result.impl} shared prefix"
+    if work.block_mask:
+        return "triton block mask (FlexAttention)"
+    spills = ", tiles that spill" if row.measured.get("spills", result.main.launch.spills) else ""
+    return f"triton {_use(work)}{spills}" + (f" ({row.cells['kernel']})" if "kernel" in row.cells else "")
 
 
 def _ragged_use(work: Attention) -> str:

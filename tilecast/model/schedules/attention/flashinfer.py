@@ -24,15 +24,20 @@ def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
     if work.phase == "backward":
         raise InputError("flashinfer has no backward `phase`; try `impl` fa2")
     if hopper and not split_kv.is_decode(work):
-        tiles = _hopper_tiles(dim, work.masked, choice.page_size is not None)
-        for main, *rest in split_kv.plans(work, gpu, choice, "flashinfer-hopper", tiles, False, unsplit):
-            main = fa3_scheduler.in_swizzled_order(main, work, tiles.block_m, packed=False, varlen=False)
-            yield main, *rest
+        yield from hopper_plans(work, gpu, choice)
         return
 
     tiles = _tiles(work.tokens * work.group // work.batch, dim)  # by the mean sequence
     chunk_keys = _chunk_keys(work, 2 * gpu.sms, tiles.block_m, choice.page_size or 1)
     yield from split_kv.chunked_plans(work, gpu, choice, "flashinfer", tiles, chunk_keys)
+
+
+def hopper_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
+    dim = max(64, next_power_of_two(require_compiled("flashinfer", work, choice, fp8=True)))
+    tiles = _hopper_tiles(dim, work.masked, choice.page_size is not None)
+    for main, *rest in split_kv.plans(work, gpu, choice, "flashinfer-hopper", tiles, False, unsplit):
+        main = fa3_scheduler.in_swizzled_order(main, work, tiles.block_m, packed=False, varlen=False)
+        yield main, *rest
 
 
 def mla_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from tilecast.model.dtypes import ELEMENT_BYTES, output_bytes
 from tilecast.model.launch import Blocks, Launch, Operand, Sharing, Work, ceil_div, round_up
+from tilecast.model.sparsity import query_tiles
 from tilecast.model.workloads import Attention
 
 SOFTMAX_FLOPS = 10  # a score's scale, maximum, sum and cast: five instructions, rated at two FLOPs each
@@ -49,7 +50,7 @@ def forward(
         runs = _query_tiles(work, q_len, kv_len, tiles, pack)
         steps = sum(run.length * (run.first_steps + run.last_steps) for run in runs) / 2
         # Keys past the end are never fetched.
-        overhang = -kv_len % tiles.block_n * (1 if work.masked else q_tiles)
+        overhang = -kv_len % tiles.block_n * (1 if work.masked or work.block_mask else q_tiles)
         keys_read += batch * heads * (steps * tiles.block_n - overhang)
         blocks += [part for run in runs for part in _split(run, batch * heads, splits, cut)]
 
@@ -116,6 +117,8 @@ def _block_work(
 
 def _query_tiles(work: Attention, q_len: int, kv_len: int, tiles: Tiles, pack: int) -> list[Blocks]:
     """The key blocks that each query tile of one head visits: all of them, or those that its mask leaves."""
+    if work.block_mask and (sparsity := work.sparsity):
+        return query_tiles(sparsity, tiles.block_m, tiles.block_n, pack)
     count, block_n = ceil_div(q_len * pack, tiles.block_m), tiles.block_n
     if not work.masked or (q_len == 1 and not work.window):
         steps = ceil_div(kv_len, block_n)
@@ -143,8 +146,8 @@ def _query_tiles(work: Attention, q_len: int, kv_len: int, tiles: Tiles, pack: i
 def _split(run: Blocks, copies: int, splits: int, cut: int) -> list[Blocks]:
     """The run's blocks cut into splits of `cut` steps, or evenly if that is 0. The last gets what is left."""
     length, first, last, _, masked = run
-    if splits == 1:
-        return [Blocks(length, first, last, copies, masked)]
+    if splits == 1 or not first + last:
+        return [Blocks(length * splits, first, last, copies, masked)]
     parts: list[tuple[int, float, float]]
     if first == last:
         cut = cut or ceil_div(int(first), splits)
