@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from tilecast.errors import InputError
     from tilecast.explain.diagnosis import Diagnosis
     from tilecast.hw_profiles import Gpu, gpu_names, load_gpu
+    from tilecast.model.autotune import triton_perf_model
     from tilecast.model.calls import attention, collective, experts, gemm, mla, occupancy
     from tilecast.model.estimate import Estimate
     from tilecast.model.llm import Memory, Model, Step, decode, load_model, memory, model_names, prefill
@@ -21,6 +22,7 @@ else:
             "hw_profiles",
             "model.timing.occupancy",
             "model.calls",
+            "model.autotune",
             "model.llm",
             "serving",
             "tables.answers",
@@ -66,4 +68,5 @@ __all__ = [
     "occupancy",
     "prefill",
     "sweep",
+    "triton_perf_model",
 ]
