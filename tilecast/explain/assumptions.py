@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from tilecast.explain.checkpoints import checkpoint_warnings, format_notes
 from tilecast.explain.engine_memory import memory_notes, memory_warnings
+from tilecast.explain.masks import mask_notes
 from tilecast.explain.side_effects import idle_overrides, override_notes
-from tilecast.explain.tiles import tile_notes
 from tilecast.hw_profiles.engine import ENGINES
 from tilecast.model.estimate import Estimate
 from tilecast.model.launch import ceil_div
@@ -25,7 +25,7 @@ def notes(result: Result) -> Iterator[str]:
     if isinstance(result, Step | Generation):
         yield from _unused(result if isinstance(result, Step) else result.decode)
     if isinstance(result, Estimate):
-        yield from tile_notes(result)
+        yield from mask_notes(result)
     if isinstance(result, Memory):
         yield from memory_notes(result)
     if isinstance(result, Generation):

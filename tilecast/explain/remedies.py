@@ -50,7 +50,7 @@ def remedy(estimate: Estimate) -> WhatIf | None:
     # Two libraries' errors do not cancel, so the other must win even at the slow end of its range.
     surest = sorted(_tried(estimate, _libraries(estimate)), key=lambda other: other.result.high_us)[:1]
     sure = [other for other in surest if other.result.high_us < estimate.time_us]
-    same_maths = _best([*_tried(estimate, _splits(estimate)), *sure])
+    same_maths = _best([*_tried(estimate, {**_splits(estimate), **_cascades(estimate)}), *sure])
     return same_maths or _best(_tried(estimate, _formats(estimate)))
 
 
@@ -111,6 +111,12 @@ def _splits(estimate: Estimate) -> Changes:
     one_wave = estimate.gpu.sms * main.launch.splits // main.launch.block_count
     counts = sorted({2**power for power in range(8)} | {min(max(one_wave, 1), 128)})
     return {counted(count, "split"): {"splits": count, "split_policy": None} for count in counts}
+
+
+def _cascades(estimate: Estimate) -> Changes:
+    if isinstance(estimate.workload, Attention) and estimate.workload.shared_prefix:
+        return {"one call with no cascade": {"shared_prefix": 0, "impl": estimate.impl}}
+    return {}
 
 
 def _libraries(estimate: Estimate) -> Changes:

@@ -2,6 +2,7 @@ import pytest
 
 import tilecast
 from tilecast import InputError
+from tilecast.explain.remedies import remedy
 
 SHAPE = {"q_heads": 32, "kv_heads": 8, "head_dim": 128, "batch": 128, "kv_len": 16384 + 256}
 
@@ -46,8 +47,9 @@ def test_sequences_may_differ_beyond_the_prefix():
     assert uneven.workload.kv_bytes == (17000 + 20000 - 16384) * 8 * 2 * 128 * 2
 
 
-def test_the_note_gives_the_time_without_a_cascade():
-    assert "with nothing shared would take" in call().notes[0]
+def test_a_cascade_that_does_not_pay_is_advised_against():
+    assert remedy(call(batch=1, kv_len=2048, shared_prefix=1024)).change == "one call with no cascade"
+    assert remedy(call()).change != "one call with no cascade"
 
 
 @pytest.mark.parametrize(

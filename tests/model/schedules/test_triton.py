@@ -154,7 +154,21 @@ def test_spills_are_reported_and_cost_time():
     crowded, roomy = (call(**tile(128, 128, 3, warps)) for warps in (4, 8))
     assert crowded.to_dict()["spills"] > 100 > roomy.to_dict()["spills"] == 0
     assert crowded.time_us > 1.5 * roomy.time_us
-    assert "spills about" in crowded.notes[0] and not roomy.notes
+    assert "spills about" in crowded.explain()
+
+
+def test_a_count_of_registers_under_the_estimate_spills_only_if_the_sums_cannot_fit():
+    assert block(**tile(64, 64, 3, 4)).regs > 160 > 64 + 32 > 80  # a thread's output and scores
+    assert [call(**tile(64, 64, 3, 4), regs=regs).main.launch.spills > 0 for regs in (160, 80)] == [
+        False,
+        True,
+    ]
+
+
+def test_backward_issues_seven_products_where_five_are_useful():
+    backward = call(phase="backward", **tile(64, 128, 2, 8))
+    launch = backward.main.launch
+    assert launch.step_count * launch.step.tensor_flops == pytest.approx(7 / 5 * backward.flops)
 
 
 def test_the_first_ranked_tile_is_near_the_fastest_that_was_measured():

@@ -22,7 +22,7 @@ def attention(sweep: Sweep, view: View, simulate: Simulate = False) -> None:
     """
     kind = kinds.SIMULATED if simulate else kinds.ATTENTION
     if sweep.axes.keys() & TILE_OPTIONS and not simulate:
-        kind = replace(kind, leading=kind.leading.replace("bound", "bound smem_bytes regs occupancy"))
+        kind = replace(kind, leading=kind.leading.replace("bound", "bound smem_bytes regs spills occupancy"))
     respond(kind, sweep, view)
 
 

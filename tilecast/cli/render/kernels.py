@@ -35,7 +35,10 @@ def _launch_fact(main: TimedLaunch) -> str:
     splits = f" ({main.launch.splits} splits)" if main.launch.splits > 1 else ""
     grid = f"{counted(main.blocks, 'block')}{splits} of {main.launch.threads} threads"
     held = f"{counted(main.occupancy.blocks_per_sm, 'block')} per SM"
-    return f"{grid} in {main.waves:,.2f} waves; {held}, {main.occupancy.occupancy:.1%} occupancy"
+    spills = f"; each thread spills about {counted(main.launch.spills, 'register')}" * bool(
+        main.launch.spills
+    )
+    return f"{grid} in {main.waves:,.2f} waves; {held}, {main.occupancy.occupancy:.1%} occupancy{spills}"
 
 
 def described(estimate: Estimate) -> tuple[str, str]:

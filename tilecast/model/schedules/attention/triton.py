@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
 from tilecast.model.dtypes import ELEMENT_BYTES
-from tilecast.model.launch import Operand, Plan, Sharing, next_power_of_two
+from tilecast.model.launch import Blocks, Operand, Plan, Sharing, next_power_of_two
 from tilecast.model.schedules.attention import split_kv
 from tilecast.model.schedules.attention.splits import fa2_rule, unsplit
 from tilecast.model.schedules.attention.tiled import Tiles
@@ -36,7 +36,8 @@ def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
     regs = choice.regs or min(kernel.wanted_regs, kernel.most_regs)
     smem_bytes = kernel.smem_bytes if choice.smem_bytes is None else choice.smem_bytes
     sides = (loop.columns, loop.rows) if loop.backward else (loop.rows, loop.columns)
-    tiles = Tiles(*sides, loop.warps * gpu.warp_size, regs, smem_bytes, LEAST_SIDE, dim_granule=loop.v_dim)
+    threads, granule = loop.warps * gpu.warp_size, min(loop.dim, loop.v_dim)
+    tiles = Tiles(*sides, threads, regs, smem_bytes, LEAST_SIDE, dim_granule=granule)
     if loop.backward:
         yield tuple(
             one if one.auxiliary else as_compiled(one, work, loop, kernel, gpu)
@@ -57,11 +58,14 @@ def _backward(work: Attention, tiles: Tiles) -> Plan:
     queries, keys, *_, gradients = main.operands
     again = keys._replace(visits=work.group * (1 + queries.visits), sharing=queries.sharing)
     operands = queries, again, gradients, Operand("dQ", "output", work.q_bytes)
-    # Under a mask, the keys that many queries see are the queries that see few keys.
-    steps = main.step_count / main.block_count
-    blocks = tuple(run._replace(first_steps=steps, last_steps=steps) for run in main.blocks)
+    # Under a causal mask, the tokens that many queries see are those that see few keys.
     even = work.causal and not work.window and len(work.sequences) == 1
-    main = main.on(blocks if even else main.blocks, operands)
+    mean = main.step_count / main.block_count
+    blocks = tuple(
+        Blocks(length, 2 * (mean if even else first), 2 * (mean if even else last), copies, 2 * masked)
+        for length, first, last, copies, masked in main.blocks
+    )
+    main = main.on(blocks, operands)
     return row_sums._replace(operands=row_sums.operands[:1]), main, *head_sums
 
 

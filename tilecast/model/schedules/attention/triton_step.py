@@ -2,7 +2,7 @@
 
 from tilecast.hw_profiles import Gpu
 from tilecast.model.launch import Launch, Work
-from tilecast.model.schedules.attention.triton_compiler import LOAD_BYTES, Compiled, Loop
+from tilecast.model.schedules.attention.triton_compiler import BOOKKEEPING_REGS, LOAD_BYTES, Compiled, Loop
 from tilecast.model.timing.occupancy import REGISTER_BANKS
 from tilecast.model.workloads import Attention
 
@@ -22,13 +22,16 @@ ROWS_PER_READ = {"wgmma": 64, "tcgen05": 128}  # that share one read of K or V; 
 def as_compiled(main: Launch, work: Attention, loop: Loop, kernel: Compiled, gpu: Gpu) -> Launch:
     """The main launch of a generic flash kernel, with the step that Triton gives it."""
     spills = max(0, kernel.wanted_regs - main.regs)
+    if kernel.live_regs + BOOKKEEPING_REGS <= main.regs < kernel.most_regs:
+        spills = 0  # the compiler's own count, which it would have raised rather than spill
     live_spills = min(spills, max(0, kernel.live_regs + WORKING_REGS - main.regs))
     spill_bytes = 4 * main.threads * (ADDRESS_SPILL_TRIPS * spills + LIVE_SPILL_TRIPS * live_spills)
+    spill_bytes //= 1 + loop.backward  # of its two loops, only the first holds two sums
     step = _step(loop, kernel, gpu, converts=work.kv_dtype != work.dtype)
 
-    loops, stages = 1 + loop.backward, loop.stages if kernel.buffers else 1
+    stages = loop.stages if kernel.buffers else 1
     # Timing counts one trip for a single stage, where K and V each make their own.
-    waits = 2 * loops - 1 if stages == 1 else loops * TWO_STAGE_WAITS * (stages == 2 and gpu.has("cuda"))
+    waits = 1 if stages == 1 else TWO_STAGE_WAITS * (stages == 2 and gpu.has("cuda"))
     return main._replace(
         step=step._replace(sram_bytes=step.sram_bytes + spill_bytes),  # L1 and SRAM share a port
         stages=stages,
@@ -40,16 +43,14 @@ def as_compiled(main: Launch, work: Attention, loop: Loop, kernel: Compiled, gpu
 
 
 def _step(loop: Loop, kernel: Compiled, gpu: Gpu, converts: bool) -> Work:
-    """Backward, a step of each loop: both find the scores and their gradients, for three sums in all."""
+    """Backward, the mean of its two loops: both find scores and their gradients, for three sums in all."""
     instruction, score_rows, score_columns, out_rows, out_columns, exchanges = kernel.division
     warps, columns, size, both = loop.warps, loop.columns, loop.element_bytes, loop.dim + loop.v_dim
-    loops, depth, sums = (2, 2 * both, 3) if loop.backward else (1, loop.dim, 1)
+    depth, sums = (both, 1.5) if loop.backward else (loop.dim, 1.0)
     rows, outputs = warps * score_rows, warps * out_rows * out_columns
-    scores, walked = rows * score_columns, loops * columns * both
+    scores, walked = rows * score_columns, columns * both
 
-    vector_flops = (
-        loops * SCORE_FLOPS * scores + LOAD_FLOPS * walked * size / LOAD_BYTES + 2 * walked * converts
-    )
+    vector_flops = SCORE_FLOPS * scores + LOAD_FLOPS * walked * size / LOAD_BYTES + 2 * walked * converts
     if not loop.backward:
         vector_flops += ROW_FLOPS * rows + 2 * outputs
 
@@ -60,4 +61,4 @@ def _step(loop: Loop, kernel: Compiled, gpu: Gpu, converts: bool) -> Work:
     sram_bytes = size * (reads + walked * (1 if kernel.buffers else 2))  # unpipelined loads pass L1 too
     if exchanges:  # each warp also reads every other's maxima and sums
         sram_bytes += sums * size * columns * (loop.rows + warps * out_rows) + 16 * rows * warps
-    return Work(2.0 * (scores * depth + sums * outputs * columns), vector_flops, loops * scores, sram_bytes)
+    return Work(2.0 * (scores * depth + sums * outputs * columns), vector_flops, scores, sram_bytes)
