@@ -19,7 +19,8 @@ WIDEST_WGMMA = 256
 MOST_ELEMENTS = 2**20  # of a tensor
 LOAD_BYTES = 16  # of a thread's widest load
 BOOKKEEPING_REGS, MASK_REGS = 16, 6
-SQUEEZE = 1.11  # the assembler recomputes this much, rather than spill or cross 128 registers
+SQUEEZE = 1.03  # the assembler recomputes this much rather than spill
+ROUND_REGS, ROUND_SQUEEZE = 128, 1.11  # and this much to keep an SM's 16 warps
 
 
 class IllegalTileError(InputError):
@@ -99,8 +100,8 @@ def compiled(loop: Loop, gpu: Gpu) -> Compiled:
     live, wanted = _regs(loop, gpu, division, buffers)
     share = gpu.register_file // (4 * gpu.warp_size * round_up(loop.warps, REGISTER_BANKS))
     most = max(1, min(gpu.arch.max_regs - gpu.has("cuda"), share - share % gpu.arch.regs_granule))
-    for limit in (128, most):
-        wanted = limit if limit < wanted <= SQUEEZE * limit else wanted
+    for limit, squeeze in ((ROUND_REGS, ROUND_SQUEEZE), (most, SQUEEZE)):
+        wanted = limit if limit < wanted <= squeeze * limit else wanted
     return Compiled(division, buffers, int(_smem_bytes(loop, gpu, division, buffers)), live, wanted, most)
 
 
