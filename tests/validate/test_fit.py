@@ -84,5 +84,4 @@ def test_the_shipped_constants_predict_the_recorded_runs():
     ]
     assert len(libraries) >= 24
     limits_pct = {"fa2 sliding-window decode": 9}  # most of its splits are empty, which the closed form blurs
-    limits_pct |= {"cudnn backward": 12}
     assert not [line for line in libraries if line.error_pct > limits_pct.get(line.label, 6.5)]

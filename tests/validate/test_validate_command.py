@@ -162,7 +162,7 @@ def test_a_table_of_shapes_is_timed_as_it_stands(card, capsys):
         ("engine,q_heads,head_dim,kv_len\nsglang,8,64,512", "fa3 in vllm"),
         ("engine,q_heads,head_dim,kv_len,splits\nvllm,8,64,512,2", "splits"),
         ("impl,q_heads,head_dim,kv_len,kv_dtype\nfa3,8,64,512,fp8", "kv_dtype"),
-        ("impl,q_heads,head_dim,kv_len,cache\nflashinfer,8,64,512,warm", "cache"),
+        ("impl,q_heads,head_dim,kv_len,split_policy\nflashinfer,8,64,512,best", "split_policy"),
         ("impl,q_heads,head_dim,kv_len,cache\nfa2,8,64,512,warm", "cache"),
         ("impl,q_heads,head_dim,kv_len,splits\nfa2,8,64,512,2", "splits"),
         ("impl,q_heads,head_dim,kv_len,window\ncudnn,8,64,512,128", "window"),

@@ -62,6 +62,7 @@ class Fa3Build(Table):
 
     family: str = "fa3"
     plans_once: bool = False  # the tile scheduler runs once in a step, for all layers
+    sorts_batch: bool = True  # the scheduler puts long sequences first
     two_level_fp8: bool = False  # each step's fp8 products are added to a second accumulator
     graph_tokens: Count = Field(0, ge=0)  # decode steps of up to so many tokens are captured in a graph,
     graph_splits: Count = Field(0, ge=0)  # whose buffers allow this many splits

@@ -42,6 +42,7 @@ class Sharing(NamedTuple):
     rounds: float = 1
     swizzled: bool = False  # blocks are renumbered so that neighbours share a partition of L2
     lockstep: bool = False  # the blocks of a run start at the same end of their piece, and keep the same pace
+    tapers: bool = False  # each round reads a shorter start of its piece, as under a causal mask
 
 
 class Operand(NamedTuple):
@@ -85,7 +86,9 @@ class Launch(NamedTuple):
     load_waits: float = 0.0  # trips to memory in each step that no buffer hides
     serial_share: float = 0.0  # of the overlap of products and softmax, what a block cannot give itself
     spills: int = 0  # registers that each thread keeps in local memory
-    lookups: int = 0  # loads that a block waits for in turn before its first tile, such as a length or a page
+    # Set if the tiles are taken strictly in order. For each run, the tiles that read the same K and V.
+    queue: tuple[float, ...] = ()
+    lookups: float = 0  # loads that a block waits for in turn before it starts, such as a length or a page
 
     def on(self, blocks: tuple[Blocks, ...], operands: tuple[Operand, ...]) -> "Launch":
         """The same kernel on another grid. It is three times as quick as `_replace`."""

@@ -9,7 +9,8 @@ HEADS = {"gpu": "h100", "q_heads": 32, "kv_heads": 8, "head_dim": 128, "causal":
 def test_a_prefill_with_only_kv_lens_is_packed(impl):
     packed = attention(**HEADS, impl=impl, phase="prefill", kv_lens=[16, 16384])
     assert packed.time_us > 3000
-    assert packed.time_us == pytest.approx(attention(**HEADS, impl=impl, q_len=16384).time_us, rel=0.02)
+    slack = 0.05 if impl == "fa3" else 0.02  # its uneven batches run the variant that packs heads
+    assert packed.time_us == pytest.approx(attention(**HEADS, impl=impl, q_len=16384).time_us, rel=slack)
     assert packed.time_us == attention(**HEADS, impl=impl, q_lens=[16, 16384]).time_us
 
 
@@ -28,7 +29,8 @@ def test_a_mixed_batch_counts_each_sequence(gpu, engine):
     assert mixed.flops == sum(part.flops for part in parts)
     assert mixed.workload.min_bytes == sum(part.workload.min_bytes for part in parts)
     assert mixed.time_us > max(part.time_us for part in parts)
-    assert (mixed.workload.phase, mixed.evidence) == ("prefill", "extrapolated")
+    assert mixed.workload.phase == "prefill"
+    assert mixed.evidence == ("measured" if gpu == "h100" and engine != "sglang" else "extrapolated")
 
 
 def test_equal_lengths_are_an_even_batch():

@@ -19,9 +19,8 @@ RULES = {
 def splits_for(case):
     number = {key: int(value or 0) for key, value in case.items() if key not in ("rule", "note")}
     if case["rule"] == "fa3_dynamic":
-        return splits.fa3_dynamic_splits(
-            *(number[key] for key in ("kv_blocks", "total_blocks", "heads", "sms", "max_splits"))
-        )
+        quota = splits.fa3_quota(number["total_blocks"], number["heads"], number["sms"])
+        return min(number["max_splits"], -(-number["kv_blocks"] // quota))
     keys = ("work_tiles", "sms", "kv_blocks", "m_blocks", "kv_head_bytes", "causal_or_local")
     return RULES[case["rule"]](Grid(*(number[key] for key in keys)))
 
@@ -46,9 +45,9 @@ def test_a_forced_count_beats_a_policy_and_a_policy_beats_the_own_rule():
     assert counts(4096) == [1]
 
 
-def test_best_offers_each_count_that_shortens_the_splits():
+def test_our_kernels_try_each_count_that_shortens_the_splits():
     # 32 blocks in pieces of 32, 16, 11, 8, 7, 6, 5, 4, 3, 2 and 1
-    assert counts(4096, split_policy="best") == [1, 2, 3, 4, 5, 6, 7, 8, 11, 16, 32]
+    assert splits.worth_trying(Grid(8, 132, 32), even=True) == [1, 2, 3, 4, 5, 6, 7, 8, 11, 16, 32]
 
 
 @pytest.mark.parametrize("block_n", [128, 176])

@@ -107,7 +107,7 @@ IMPLS: dict[type, dict[str, Impl]] = {
 LATENT_IMPLS = {
     "fa3": Impl(mla.fa3_plans, "wgmma"),
     "flashmla": Impl(mla.flashmla_plans, "async_mma"),
-    "flashinfer": Impl(flashinfer.mla_plans, "cuda"),
+    "flashinfer": Impl(mla.flashinfer_plans, "cuda"),
     blackwell.GENERATED: Impl(blackwell.mla_plans, "tcgen05"),
     "aiter": Impl(amd.aiter_mla_plans, "aiter_assembly"),
     "triton": Impl(mla.triton_plans),

@@ -38,5 +38,5 @@ def timeline_of(launch: Launch, gpu: Gpu) -> Timeline:
     timeline = dispatch(launch, gpu, timed.block, timed.occupancy.blocks_per_sm)
     sm_us = float(timeline.end_us.max())
     whole = WavePhase(sm_us, 1.0, max(timed.grid.most_steps, timed.waves * timed.grid.mean_steps))
-    slowdown = paced_us((whole,), timed.chip.slowest_us, timed.block.latency_us) / sm_us
+    slowdown = paced_us((whole,), timed.chip, timed.block.latency_us) / sm_us
     return timeline._replace(start_us=timeline.start_us * slowdown, end_us=timeline.end_us * slowdown)

@@ -16,6 +16,9 @@ from tilecast.model.resources import Traffic
 
 # Sets fill unevenly, so hits fade between these multiples of the capacity rather than ending at 1.
 FITS, THRASHES = 0.7, 1.7
+# How much of its piece a block reads, with the share of all the reads that such blocks make.
+WHOLE: tuple[tuple[float, float], ...] = ((1.0, 1.0),)
+TAPERED = tuple((prefix, prefix / 2) for prefix in (1 / 8, 3 / 8, 5 / 8, 7 / 8))
 READ = ("input", "fresh")
 
 
@@ -88,9 +91,19 @@ def _spilled(
         if lost and visits > 1 and sharing.run * sharing.rounds > 1:
             # A visit follows either the round before, or a neighbour's in its own run.
             rounds = smaller(sharing.rounds, visits) if sharing.run > 1 else visits
+            if sharing.tapers:  # a byte is in only some of the rounds
+                rounds = larger(1.0, visits / sharing.run)
+            prefixes, later = WHOLE, 1.0
+            if sharing.tapers:  # the first wave of each cycle of pieces reads them together
+                prefixes, later = (
+                    TAPERED,
+                    1 - smaller(0.5, in_flight / (sharing.run * sharing.cycle * sharing.rounds)),
+                )
             for again, stride in ((rounds - 1, sharing.run * sharing.cycle), (visits - rounds, 1.0)):
                 if again > 0 and not stride < in_flight == blocks:  # a lone wave runs in lockstep, and hits
-                    reads += size * again * _miss_rate(stride, operands, held, blocks, in_flight, cache)
+                    for prefix, weight in prefixes:
+                        rate = _miss_rate(stride, operands, held, blocks, in_flight, cache, prefix)
+                        reads += size * again * weight * rate * later
     return reads, writes, handed_over
 
 
@@ -101,11 +114,12 @@ def _miss_rate(
     blocks: float,
     in_flight: float,
     cache: Cache,
+    prefix: float,
 ) -> float:
-    """Of a block that reads what the block `stride` places before it read."""
+    """Of a block that reads the `prefix` of its piece that the block `stride` places before it read."""
     span, passed_bytes = larger(stride, in_flight), 0.0
     for index, operand in enumerate(operands):
-        passed_bytes += held[index] * _touched(operand.sharing, span, blocks)
+        passed_bytes += prefix * held[index] * _touched(operand.sharing, span, blocks)
     rate = cache.evicted(passed_bytes)
     if not rate or stride >= in_flight:
         return rate
@@ -123,7 +137,7 @@ def _touched(sharing: Sharing, span: float, blocks: float) -> float:
 
 def _dealt(operand: Operand, blocks: int, parts: int) -> Operand:
     """An operand as one of `parts` private caches sees it, when blocks are dealt to them in turn."""
-    run, cycle, rounds, swizzled, _ = operand.sharing
+    run, cycle, rounds, swizzled, *_ = operand.sharing
     if swizzled:  # each cache gets one stretch of the launch order
         its_rounds = max(1.0, min(rounds, blocks / parts / (run * cycle)))
         its_run = max(1.0, min(run, blocks / parts))

@@ -138,16 +138,20 @@ def _timed(launch: Launch, gpu: Gpu, rates: Rates, grid: GridStats, traffic: Tra
     fixed_us = rates.launch_us + launch.link_hops * rates.constants.hop_latency_us
     time_us = fixed_us + block.once_us
     for weight, phases in outcomes(launch, grid, block, rates.sms, rates.occupancy.blocks_per_sm):
-        time_us += weight * paced_us(phases, chip.slowest_us, block.latency_us)
+        time_us += weight * paced_us(phases, chip, block.latency_us)
     return TimedLaunch(launch, gpu, time_us, fixed_us, rates.occupancy, grid, traffic, block, chip)
 
 
-def paced_us(phases: tuple[WavePhase, ...], chip_us: float, latency_us: float) -> float:
+def paced_us(phases: tuple[WavePhase, ...], chip: Chip, latency_us: float) -> float:
     """The phases one after another, each at the pace of the SMs or of the chip."""
     # Nothing runs under the first prologue.
     total_us = exposed_us = latency_us
     for phase in phases:
-        sm_us, shared_us, exposed_us = larger(0.0, phase.sm_us - exposed_us), phase.share * chip_us, 0.0
+        sm_us, exposed_us = larger(0.0, phase.sm_us - exposed_us), larger(0.0, exposed_us - phase.sm_us)
+        shared_us = phase.share * chip.slowest_us
+        if phase.hbm_share is not None:
+            others = larger(0.0, shared_us**SHARPNESS - (phase.share * chip.hbm_us) ** SHARPNESS)
+            shared_us = (others + (phase.hbm_share * chip.hbm_us) ** SHARPNESS) ** (1 / SHARPNESS)
         total_us += (sm_us**SHARPNESS + shared_us**SHARPNESS) ** (1 / SHARPNESS)
         # Nor does the first load overlap any work, or the last step any load.
         total_us += smaller(sm_us, shared_us) / larger(phase.steps, 1.0)

@@ -1,9 +1,11 @@
 """How long the SMs take to work through a grid, in closed form: full waves, and their uneven tail."""
 
 from dataclasses import dataclass
+from functools import partial
 from math import gcd, hypot, sqrt
 
 from tilecast.model.launch import Blocks, Launch, ceil_div, larger, smaller
+from tilecast.model.timing import queue
 from tilecast.model.timing.block import BlockTime
 
 # Blocks whose lengths vary by this share of their mean soon fall out of step, and waves dissolve.
@@ -31,6 +33,7 @@ class WavePhase:
     sm_us: float
     share: float  # of the launch's work
     steps: float  # that run one after another
+    hbm_share: float | None = None  # of HBM's traffic, if that does not follow the work
 
 
 def grid_stats(runs: tuple[Blocks, ...]) -> GridStats:
@@ -64,6 +67,8 @@ def outcomes(
 ) -> list[tuple[float, tuple[WavePhase, ...]]]:
     """How the grid may run, each way with its weight: in waves if its blocks are alike, else as a stream."""
     slots = sms * residents
+    if launch.queue and (residents == 1 or grid.variance):
+        return [(1.0, _queued(launch, grid, block, slots, min(residents, max(1.0, grid.blocks / sms))))]
     if grid.blocks <= slots:
         return [(1.0, (_one_wave(grid, block, sms),))]
 
@@ -83,6 +88,22 @@ def outcomes(
     if dissolved > 0:
         ways.append((dissolved, (_stream(launch, grid, block, slots, residents, mean_us),)))
     return ways
+
+
+def _queued(
+    launch: Launch, grid: GridStats, block: BlockTime, slots: int, residents: float
+) -> tuple[WavePhase, ...]:
+    """Only one step's loads overlap nothing, however many waves there are."""
+    duration_us = partial(block.duration_us, residents=residents)
+    waves, mean_us = ceil_div(grid.blocks, slots), duration_us(grid.mean_steps, grid.mean_masked_steps)
+    steps = larger(grid.most_steps, waves * grid.mean_steps)
+    if not grid.variance:
+        last = 1 - (waves - 1) * slots / grid.blocks
+        return (WavePhase((waves - 1) * mean_us, 1 - last, steps), WavePhase(mean_us, last, steps))
+    longest_us = duration_us(grid.most_steps, grid.longest.masked_steps)
+    spread_us = sqrt(grid.variance) * block.step_alone_us
+    end_us, shares = queue.slices(launch, duration_us, slots, mean_us, spread_us, longest_us)
+    return tuple(WavePhase(end_us / len(shares), share, steps, hbm_share) for share, hbm_share in shares)
 
 
 def _one_wave(grid: GridStats, block: BlockTime, sms: int) -> WavePhase:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from tilecast.hw_profiles import Gpu, load_engine
 from tilecast.model.estimate import Estimate
+from tilecast.model.predict import under_constants
 from tilecast.model.schedules import OWN
 from tilecast.model.workloads import Attention, Experts
 from tilecast.readable import in_microseconds
@@ -41,7 +42,7 @@ def recorded_cases() -> list[Case]:
     return [
         replace(case, weight=case.weight * SECOND_HARNESS_WEIGHT)
         if path in SECOND_HARNESS
-        else replace(case, fitted=not case.label.endswith("step") or case.label == DECODER_STEP)
+        else replace(case, fitted=_steers_the_fit(case.label))
         for path in sorted(RECORDED.glob("*/*.csv"))
         for rows in [read_rows(path)]
         for case in (*cases_of(rows), *power_cases(rows))
@@ -60,6 +61,13 @@ def power_cases(rows: Iterable[Row]) -> Iterator[Case]:
 
 def _reading(row: Row, key: str, gpu: Gpu) -> Elapsed:
     return Elapsed(getattr(_as_timed(row, gpu), key))
+
+
+def _steers_the_fit(label: str) -> bool:
+    """What engines add to FA3 is fitted to published rows, of two engines and four GPUs. Ours check it."""
+    if label.startswith("fa3") and label.endswith("in vLLM"):
+        return False
+    return not label.endswith("step") or label == DECODER_STEP
 
 
 def cases_of(rows: Iterable[Row]) -> list[Case]:
@@ -93,7 +101,9 @@ def _as_timed(row: Row, gpu: Gpu) -> Any:
     result = row.predict(overridden(gpu, row.overrides) if row.overrides and not gpu.overrides else gpu)
     if "spread_pct" in row.cells and isinstance(result, Estimate) and result.host_us:
         # Our stopwatch wrote the row. It puts many calls in one graph, so none waits for a graph's launch.
-        return replace(result, time_us=result.time_us - result.host_us, host_us=0.0)
+        return under_constants(
+            replace(result, choice=replace(result.choice, in_model_graph=True)), result.gpu
+        )
     return result
 
 

@@ -91,7 +91,7 @@ def _serving_trial(row: Row, impl: str, work: Attention) -> ServingTrial:
     narrow_cache = (impl == "flashinfer" and not work.latent) or (
         engine and (impl, work.latent) != ("fa3", True)
     )
-    ignored = {name: name not in names and value != "cold" for name, value in row.arguments.items()} | {
+    ignored = {name: name not in names for name in row.arguments} | {
         "phase": work.phase == "backward",
         "splits": trial.splits and (engine or impl != "fa3") and not unsplit,
         "page_size": trial.page_size and impl == "fa2",

@@ -6,8 +6,8 @@ from itertools import product
 
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
-from tilecast.model.launch import Plan, Sharing
-from tilecast.model.schedules.attention import flashinfer, split_kv
+from tilecast.model.launch import Plan
+from tilecast.model.schedules.attention import flashinfer
 from tilecast.model.schedules.attention.engines import Schedule
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.schedules.elementwise import one_pass
@@ -36,9 +36,7 @@ def plans(impl: str, level: Schedule, work: Attention, gpu: Gpu, choice: KernelC
 
 def _hopper_level(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
     """FlashInfer's cascade takes its prefill kernel even for one query, and runs a query head at a time."""
-    for main, *rest in flashinfer.hopper_plans(work, gpu, choice):
-        order = Sharing(main.block_count / (main.splits * work.q_heads * work.batch), work.batch, work.group)
-        yield split_kv.with_kv_sharing(main, order)._replace(family="flashinfer-paged"), *rest
+    return flashinfer.hopper_plans(work, gpu, choice)
 
 
 def _named(plan: Plan, keys: str) -> Plan:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tilecast.hw_profiles import Gpu
 from tilecast.model.launch import Blocks, Launch, Plan, Work, round_up
-from tilecast.model.schedules.attention import fa2, fa3_tiles, tiled
+from tilecast.model.schedules.attention import fa2, tiled
 from tilecast.model.schedules.attention.limits import require_compiled
 from tilecast.model.schedules.attention.splits import Grid, split_counts, unsplit
 from tilecast.model.schedules.attention.tiled import Tiles
@@ -26,7 +26,7 @@ def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
     elif not async_mma:  # we have seen no launch there, and it is reported to be close to FlashAttention-2
         yield from fa2.plans(work, gpu, choice)
     elif work.phase == "backward":
-        yield backward(work, "cudnn-backward", fa3_tiles.hopper_backward(dim, work.masked))
+        yield _backward(work, dim)
     else:
         smem_bytes = 134_144 if dim == 64 else 232_448
         tiles = Tiles(128, 128 if dim <= 128 else 64, 384, 168, smem_bytes, 64, 2, False, dim)
@@ -51,6 +51,16 @@ def _prefill(work: Attention, tiles: Tiles, splits: int) -> Launch:
         for length, first, last, copies, masked in reversed(launch.blocks)
     )
     return launch._replace(blocks=blocks, persistent=True)
+
+
+def _backward(work: Attention, dim: int) -> Plan:
+    """Persistent blocks, in which two warpgroups each hold 64 keys and walk the queries 64 at a time."""
+    tiles = Tiles(
+        64, 128 if dim <= 128 else 64, 384, 168, 152_576 if dim == 64 else 216_064, 128, 2, False, dim
+    )
+    before, main, *after = backward(work, "cudnn-backward", tiles)
+    main = main._replace(persistent=True, queue=(1.0,) * len(main.blocks))
+    return before, main, *(launch._replace(family=before.family) for launch in after)
 
 
 def _decode_tiles(work: Attention, gpu: Gpu, dim: int) -> Tiles:

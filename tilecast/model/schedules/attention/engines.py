@@ -93,7 +93,7 @@ def _cache_write(work: Attention, gpu: Gpu, engine: Engine) -> Launch:
     values = work.kv_heads * (work.head_dim + (0 if work.latent else work.v_head_dim))
     token_bytes = values * output_bytes(work.dtype)
     launch = _pass("KV write", tokens * token_bytes, tokens * work.kv_heads * work.key_bytes)
-    if engine.attention.kv_write == "streamed":
+    if engine.attention.kv_write == "streamed" or work.latent:
         return launch
     threads = round_up(min(TOKEN_WRITE_THREADS, work.kv_heads * work.head_dim), gpu.warp_size)
     blocks = Blocks.alike(tokens, ceil_div(int(token_bytes), VECTOR_BYTES * threads))

@@ -1,5 +1,6 @@
 """The tiles that FlashAttention-3 is compiled with, on Hopper and on its Ampere path."""
 
+import math
 from functools import lru_cache
 
 from tilecast.hw_profiles import Gpu
@@ -7,6 +8,9 @@ from tilecast.model.schedules.attention.tiled import Tiles
 
 WARPGROUP_ROWS = 64
 WARPGROUP_THREADS = 128
+BOOKKEEPING_REGS = 20
+# While one warpgroup waits for its exponentials, another uses the CUDA cores. Only the scaling is left over.
+OVERLAPPED_SCORE_FLOPS = 2
 
 # By head dim: query rows, then keys a step with no mask, causal, with a window or gathered pages, and in fp8.
 _HOPPER = {
@@ -16,37 +20,69 @@ _HOPPER = {
     192: (128, 112, 112, 96, 160),
     256: (128, 80, 80, 64, 128),
 }
+# A second accumulator leaves fewer registers for the scores.
+_TWO_LEVEL_FP8 = {64: (192, 128), 96: (128, 128), 128: (128, 192), 192: (128, 96), 256: (128, 128)}
 
 
 def kernel_dim(dim: int) -> int:
     return next(compiled for compiled in _HOPPER if compiled >= dim)
 
 
-def warpgroup_tiles(block_m: int, block_n: int, dim: int, v_dim: int, element_bytes: int = 2) -> Tiles:
+def warpgroup_tiles(
+    block_m: int, block_n: int, dim: int, v_dim: int, element_bytes: int = 2, p_in_smem: bool = False
+) -> Tiles:
     """A warpgroup for each 64 rows and one that loads two stages. They share all of the SM's registers."""
     threads = WARPGROUP_THREADS * (block_m // WARPGROUP_ROWS + 1)
-    smem_bytes = element_bytes * (block_m * dim + 2 * block_n * (dim + v_dim))
-    return Tiles(
-        block_m, block_n, threads, min(255, 2**16 // threads // 8 * 8), smem_bytes, WARPGROUP_ROWS, 2, False
+    regs = min(255, 2**16 // threads // 8 * 8)
+    smem_bytes = element_bytes * (block_m * (dim + block_n * p_in_smem) + 2 * block_n * (dim + v_dim))
+    tiles = Tiles(
+        block_m,
+        block_n,
+        threads,
+        regs,
+        smem_bytes,
+        WARPGROUP_ROWS,
+        2,
+        False,
+        math.gcd(dim, v_dim),
+        p_in_smem=p_in_smem,
     )
+    return tiles._replace(score_flops=OVERLAPPED_SCORE_FLOPS) if block_m > WARPGROUP_ROWS else tiles
 
 
 @lru_cache(maxsize=256)
 def hopper(
-    dim: int, v_dim: int, fp8: bool, causal: bool, window: bool, gathered: bool, one_warpgroup: bool
+    dim: int, v_dim: int, fp8: bool, causal: bool, window: bool, gathered: bool, two_level_fp8: bool = False
 ) -> Tiles:
-    """`gathered` pages are too small for TMA. The engines' builds add `one_warpgroup` for decode."""
+    """`gathered` pages are too small for TMA."""
     block_m, plain_n, causal_n, window_n, fp8_n = _HOPPER[dim]
     v_dim = 128 if dim == 192 and v_dim <= 128 else dim
-    if fp8:
+    if fp8 and two_level_fp8:
+        block_m, block_n = _TWO_LEVEL_FP8[dim]
+    elif fp8:
         block_n = 160 if gathered and dim == 128 else fp8_n
     elif window or (gathered and dim <= 192):
         block_n = window_n
     else:
         block_n = 128 if v_dim < dim else causal_n if causal else plain_n
-    if one_warpgroup:
-        block_m, block_n = WARPGROUP_ROWS, 192 if dim == 64 else 96 if fp8 else block_n
-    return warpgroup_tiles(block_m, block_n, dim, v_dim, 1 if fp8 else 2)
+    # Three warpgroups have too few registers to keep so wide a P.
+    p_in_smem = not fp8 and (dim == 96 or block_n == 192)
+    return warpgroup_tiles(block_m, block_n, dim, v_dim, 1 if fp8 else 2, p_in_smem)
+
+
+def two_level_spills(tiles: Tiles, v_dim: int) -> int:
+    """The values that do not fit in registers, once O has two accumulators beside the scores and P."""
+    threads = tiles.threads - WARPGROUP_THREADS
+    p_words = tiles.block_n // 4 if v_dim <= 192 else 0  # the widest kernel reuses the scores' registers
+    wanted = tiles.block_m * (2 * v_dim + tiles.block_n + p_words) + BOOKKEEPING_REGS * threads
+    return max(0, wanted - threads * min(240, 480 * WARPGROUP_THREADS // threads))
+
+
+@lru_cache(maxsize=4)
+def one_warpgroup(dim: int, fp8: bool) -> Tiles:
+    """The decode tile that the engines' builds add, at head dims 64 and 128."""
+    block_n = {(64, False): 192, (128, True): 96}.get((dim, fp8), 128)
+    return warpgroup_tiles(WARPGROUP_ROWS, block_n, dim, dim, 1 if fp8 else 2)
 
 
 @lru_cache(maxsize=256)

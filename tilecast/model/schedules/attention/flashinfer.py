@@ -5,17 +5,21 @@ from collections.abc import Iterator
 
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
-from tilecast.model.launch import Plan, ceil_div, next_power_of_two, round_up
-from tilecast.model.schedules.attention import fa3_scheduler, fa3_tiles, split_kv
+from tilecast.model.dtypes import ELEMENT_BYTES
+from tilecast.model.launch import Blocks, Launch, Operand, Plan, Work, ceil_div, next_power_of_two
+from tilecast.model.schedules.attention import fa3_tiles, split_kv, tile_queue
 from tilecast.model.schedules.attention.limits import require_compiled
-from tilecast.model.schedules.attention.splits import unsplit
+from tilecast.model.schedules.attention.splits import Grid, split_counts, unsplit
 from tilecast.model.schedules.attention.tiled import Tiles
 from tilecast.model.schedules.choice import KernelChoice
-from tilecast.model.workloads import Attention
+from tilecast.model.schedules.elementwise import one_pass
+from tilecast.model.workloads import Attention, Elementwise
 
 LEAST_CHUNK = 128  # keys
-MLA_TILE = 64  # rows and keys
-MLA_MAX_ROW = 576
+MMA_SIDE, WARPS = 16, 4
+MERGE_VALUES = 4 * 128 * 8  # that a block of the merge has in flight: four stages of a vector a thread
+MERGE_TRIPS = 3  # to L2, beyond its loads: the row's offsets, its log-sum-exps, and the result
+WIDENING_FLOPS = 14  # for each fp8 value: integer instructions shift, mask and permute it, at half rate
 
 
 def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
@@ -23,50 +27,65 @@ def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
     dim = max(64, next_power_of_two(require_compiled("flashinfer", work, choice, fp8=hopper)))
     if work.phase == "backward":
         raise InputError("flashinfer has no backward `phase`; try `impl` fa2")
-    if hopper and not split_kv.is_decode(work):
-        yield from hopper_plans(work, gpu, choice)
-        return
-
-    tiles = _tiles(work.tokens * work.group // work.batch, dim)  # by the mean sequence
-    chunk_keys = _chunk_keys(work, 2 * gpu.sms, tiles.block_m, choice.page_size or 1)
-    yield from split_kv.chunked_plans(work, gpu, choice, "flashinfer", tiles, chunk_keys)
+    # The wrapper for paged prefills clears the output, unless it is given one as engines do.
+    cleared = choice.page_size and work.q_len > 1 and not choice.engine
+    before = (
+        [one_pass(Elementwise("output clearing", 1, 0, work.out_bytes), auxiliary=True)] if cleared else []
+    )
+    warpgroups = hopper and not split_kv.is_decode(work)
+    for plan in hopper_plans(work, gpu, choice) if warpgroups else _chunked_plans(work, gpu, choice, dim):
+        yield *before, *plan
 
 
 def hopper_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
+    """The host deals the tiles to persistent blocks beforehand, each to the block with the least work."""
     dim = max(64, next_power_of_two(require_compiled("flashinfer", work, choice, fp8=True)))
-    tiles = _hopper_tiles(dim, work.masked, choice.page_size is not None)
-    for main, *rest in split_kv.plans(work, gpu, choice, "flashinfer-hopper", tiles, False, unsplit):
-        main = fa3_scheduler.in_swizzled_order(main, work, tiles.block_m, packed=False, varlen=False)
-        yield main, *rest
+    paged = choice.page_size is not None
+    tiles = _hopper_tiles(dim, work.v_head_dim, work.masked, paged)
+    family = "flashinfer-paged" if paged else "flashinfer-hopper"
+    for splits in split_counts(
+        work, choice, Grid.of(work, gpu, tiles.block_m, tiles.block_n, False), unsplit
+    ):
+        main = tile_queue.head_by_head(work, family, tiles, splits)
+        yield (main,) if splits == 1 else (main, _merge(work, splits))
 
 
-def mla_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
-    """Persistent blocks take even chunks of the batch's keys, wait for one another, and merge the chunks."""
-    require_compiled("flashinfer", work, choice, max_head_dim=MLA_MAX_ROW)
-    tiles = Tiles(
-        MLA_TILE,
-        MLA_TILE,
-        384,
-        168,
-        min(gpu.smem_per_block, 2 * MLA_TILE * (3 * work.head_dim + 64)),
-        64,
-        2,
-        False,
-    )
-    paired = 2 if work.tokens * work.group // work.batch > MLA_TILE else 1  # blocks that take one chunk
-    keys = sum(
-        run.batch * ceil_div(run.q_len * work.group, paired * MLA_TILE) * run.kv_len for run in work.sequences
-    )
-    share = ceil_div(keys, max(1, gpu.sms // paired))
-    chunk_keys = next(
-        (chunk for most, chunk in ((8, 32), (16, 64), (32, 128), (64, 192)) if share <= most),
-        round_up(share, 256),
-    )
-    for main, *merge in split_kv.chunked_plans(work, gpu, choice, "flashinfer-mla", tiles, chunk_keys):
-        yield (
-            main._replace(persistent=True),
-            *(launch._replace(family="flashinfer-mla-merge") for launch in merge),
+def _chunked_plans(work: Attention, gpu: Gpu, choice: KernelChoice, dim: int) -> Iterator[Plan]:
+    tiles = _tiles(work, gpu, dim)
+    if not choice.splits and choice.split_policy in (None, "best"):
+        chunk_keys = _chunk_keys(work, 2 * gpu.sms, tiles.block_m, choice.page_size or 1)
+        main = split_kv.in_chunks(work, "flashinfer", tiles, chunk_keys)
+        chunks = sum(
+            run.batch * run.q_len * ceil_div(work.keys_seen(run), chunk_keys) for run in work.sequences
         )
+        main = _widened(main, work, tiles)._replace(queue=(1.0,) * len(main.blocks))
+        yield (main,) if main.splits == 1 else (main, _merge(work, chunks / work.tokens))
+    if choice.splits or choice.split_policy:
+        for main, *rest in split_kv.plans(work, gpu, choice, "flashinfer", tiles, True, unsplit):
+            yield _widened(main, work, tiles), *(_merge(work, main.splits) for _ in rest)
+
+
+def _widened(main: Launch, work: Attention, tiles: Tiles) -> Launch:
+    if work.kv_dtype == work.dtype:
+        return main
+    values = tiles.block_n * (work.head_dim + work.v_head_dim) * ceil_div(tiles.block_m, tiles.rows_per_read)
+    return main._replace(
+        step=main.step._replace(vector_flops=main.step.vector_flops + WIDENING_FLOPS * values)
+    )
+
+
+def _merge(work: Attention, splits: float) -> Launch:
+    """A block takes one row of the output, and a step is one trip to L2. Partial results have 16 bits."""
+    trips = MERGE_TRIPS + splits * work.v_head_dim / MERGE_VALUES
+    blocks = (Blocks.alike(work.tokens * work.q_heads, trips),)
+    operands = (
+        Operand("partial results", "fresh", splits * work.out_bytes),
+        Operand("O", "output", work.out_bytes),
+    )
+    step = Work(vector_flops=2.0 * splits * work.v_head_dim / trips)
+    return Launch(
+        "combine", "flashinfer-combine", 128, 40, 8704, blocks, operands, step, stages=1, auxiliary=True
+    )
 
 
 def _chunk_keys(work: Attention, slots: int, block_m: int, page_size: int) -> int:
@@ -82,15 +101,34 @@ def _chunk_keys(work: Attention, slots: int, block_m: int, page_size: int) -> in
     return page_size * (pages.start + bisect_left(pages, True, key=fits))
 
 
-def _tiles(rows: int, dim: int) -> Tiles:
-    """Four warps. With 16 rows they divide the keys among them, else the rows."""
+def _tiles(work: Attention, gpu: Gpu, dim: int) -> Tiles:
+    """Four warps. With 16 rows they divide the keys among them, else the rows.
+
+    A step takes as many keys as leave shared memory for two blocks, unless registers run out first.
+    """
+    rows = work.tokens * work.group // work.batch  # of the mean sequence
     block_m = 16 if rows <= 16 else 128 if rows > 64 and dim < 256 else 64
-    block_n = 32 if block_m == 64 and dim == 256 else 64
-    regs, smem_bytes = 168 if block_m == 16 else 255, 2 * dim * (block_m + 2 * block_n)
-    return Tiles(block_m, block_n, 128, regs, smem_bytes, max(16, block_m // 4), 2, False, dim)
+    least_keys, most_keys = {16: (64, 512), 64: (16, 128), 128: (16, 64)}[block_m]
+    q_bytes, key_bytes = 2 * block_m * dim, int(2 * dim * ELEMENT_BYTES[work.kv_dtype])
+    fitting = max(least_keys, (gpu.smem_per_sm // 2 - q_bytes) // key_bytes)
+    block_n = min(most_keys, 1 << fitting.bit_length() - 1)
+    regs = 184 if block_m == 16 and key_bytes == 4 * dim else 255
+    return Tiles(
+        block_m,
+        block_n,
+        32 * WARPS,
+        regs,
+        q_bytes + block_n * key_bytes,
+        max(MMA_SIDE, block_m // WARPS),
+        2,
+        False,
+        dim,
+    )
 
 
-def _hopper_tiles(dim: int, masked: bool, paged: bool) -> Tiles:
+def _hopper_tiles(dim: int, v_dim: int, masked: bool, paged: bool) -> Tiles:
+    if dim == 256 and v_dim <= 128 and not paged:  # DeepSeek's prefill
+        return fa3_tiles.warpgroup_tiles(128, 128, 192, 128)
     if dim == 256:
         return fa3_tiles.warpgroup_tiles(128, 32 if paged else 64, dim, dim)
     block_n = 96 if paged else 128 if masked or dim == 64 else 192

@@ -1,18 +1,15 @@
 """Plans of a flash forward that may split its keys: the main launch, then the one that merges the splits."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
+from math import ceil
 
 from tilecast.hw_profiles import Gpu
-from tilecast.model.launch import Launch, Operand, Plan, Sharing, ceil_div
+from tilecast.model.launch import Blocks, Launch, Operand, Plan, Sharing, ceil_div
 from tilecast.model.schedules.attention import tiled
 from tilecast.model.schedules.attention.splits import Grid, Rule, split_counts, unsplit
 from tilecast.model.schedules.attention.tiled import Tiles
 from tilecast.model.schedules.choice import KernelChoice
-from tilecast.model.workloads import Attention, Sequences
-
-BySplits = dict[int, list[Sequences]]
+from tilecast.model.workloads import Attention
 
 FEW_TOKENS = 8  # a step that verifies so few drafted tokens runs the decode kernels
 
@@ -39,10 +36,35 @@ def chunked_plans(
     """Heads are packed, and a block takes up to `chunk_keys` keys unless the user chose the splits."""
     if choice.splits or choice.split_policy:
         yield from plans(work, gpu, choice, family, tiles, True, unsplit)
-        return
-    groups = by_splits(work, lambda run: ceil_div(work.keys_seen(run), chunk_keys))
-    main = uneven_forward(work, family, tiles, groups, packed=True)
-    yield (main,) if main.splits == 1 else (main, tiled.combine(work, mean_splits(work, groups)))
+        if choice.splits or choice.split_policy != "best":
+            return
+    main = in_chunks(work, family, tiles, chunk_keys, even=True)
+    counts = [(run, ceil_div(work.keys_seen(run), chunk_keys)) for run in work.sequences]
+    yield (
+        (main,)
+        if main.splits == 1
+        else (main, tiled.combine(work, ceil(max(1.0, tiled.partial_share(work, counts)))))
+    )
+
+
+def in_chunks(work: Attention, family: str, tiles: Tiles, chunk_keys: int, even: bool = False) -> Launch:
+    """Heads are packed, and a block takes `chunk_keys` keys or what is left, unless they are made `even`."""
+    blocks: list[Blocks] = []
+    counts, keys_read = [], 0.0
+    for run in work.sequences:
+        one_head, keys = tiled.walk(work, run, tiles, work.group)
+        whole, rest = divmod(work.keys_seen(run), chunk_keys)
+        counts.append((run, count := whole + (rest > 0)))
+        heads, q_tiles = run.batch * work.kv_heads, ceil_div(run.q_len * work.group, tiles.block_m)
+        keys_read += heads * keys
+        if even or count == 1 or (work.masked and run.q_len > tiles.block_n):
+            blocks += [part for tile in one_head for part in tiled.split(tile, heads, count)]
+        else:  # a chunk need not be whole steps, so each may end in a ragged one
+            for length, size in ((whole, chunk_keys), (int(rest > 0), rest)):
+                steps = ceil_div(size, tiles.block_n)
+                blocks += [Blocks(length * q_tiles, steps, steps, heads)] * (length > 0)
+    sharing = Sharing(work.query_tiles(tiles.block_m, work.group) / work.batch, lockstep=not work.masked)
+    return tiled.launch_of(work, family, tiles, blocks, keys_read, sharing, counts)
 
 
 def readers(work: Attention, block_m: int, packed: bool) -> tuple[float, int]:
@@ -55,29 +77,3 @@ def with_kv_sharing(launch: Launch, sharing: Sharing) -> Launch:
     """A forward launch whose blocks come in another order."""
     queries, keys, *results = launch.operands
     return launch.on(launch.blocks, (queries, Operand(*keys[:-1], sharing), *results))
-
-
-def by_splits(work: Attention, splits_of: Callable[[Sequences], int]) -> BySplits:
-    """The batch's sequences, by the splits that their lengths earn them."""
-    groups = defaultdict(list)
-    for run in work.sequences:
-        groups[splits_of(run)].append(run)
-    return groups
-
-
-def uneven_forward(work: Attention, family: str, tiles: Tiles, groups: BySplits, packed: bool) -> Launch:
-    """The main launch when each sequence has its own splits. Its traffic is that of the mean count."""
-    kernel = "flash forward" if max(groups) == 1 else "split-KV forward"
-    main = tiled.forward(work, family, tiles, mean_splits(work, groups), packed, kernel)
-    if len(groups) == 1:
-        return main
-    parts = (
-        tiled.forward(replace(work, sequences=tuple(runs)), family, tiles, splits, packed)
-        for splits, runs in sorted(groups.items(), reverse=True)
-    )
-    return main._replace(blocks=tuple(run for part in parts for run in part.blocks), splits=max(groups))
-
-
-def mean_splits(work: Attention, groups: BySplits) -> int:
-    rows = sum(splits * run.batch * run.q_len for splits, runs in groups.items() for run in runs)
-    return ceil_div(rows, work.tokens)

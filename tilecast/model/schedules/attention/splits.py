@@ -48,7 +48,7 @@ def split_counts(work: Attention, choice: KernelChoice, grid: Grid, own: Rule) -
     if choice.splits:
         return (choice.splits,)
     if choice.split_policy == "best":
-        return sorted({own(grid), *_worth_trying(grid, even=len(work.sequences) == 1)})
+        return sorted({own(grid), *range(1, MAX_SPLITS + 1)})
     return (POLICIES[choice.split_policy](grid) if choice.split_policy else own(grid),)
 
 
@@ -85,10 +85,9 @@ def sequence_aware_rule(grid: Grid) -> int:
     return 3 if on_the_guard and grid.work_tiles < 4 else fa3_rule(grid)
 
 
-def fa3_dynamic_splits(kv_blocks: int, total_blocks: int, heads: int, sms: int, most: int) -> int:
-    """One sequence's splits, when each SM is given a tenth more than its share of all the steps."""
-    quota = ceil(_float32(_float32(_float32(total_blocks * _float32(1.1)) * heads) / sms))
-    return max(1, min(most, ceil_div(kv_blocks, quota)))
+def fa3_quota(total_blocks: int, heads: int, sms: int) -> int:
+    """The most steps of a split, when each SM is given a tenth more than its share of them all."""
+    return ceil(_float32(_float32(_float32(total_blocks * _float32(1.1)) * heads) / sms))
 
 
 def fa4_rule(grid: Grid) -> int:
@@ -100,7 +99,8 @@ def fa4_rule(grid: Grid) -> int:
 POLICIES: dict[str, Rule] = {"fa2": fa2_rule, "fa3": fa3_rule, "sequence-aware": sequence_aware_rule}
 
 
-def _worth_trying(grid: Grid, even: bool) -> list[int]:
+def worth_trying(grid: Grid, even: bool) -> list[int]:
+    """A short list that nearly always holds the best count, for a kernel that picks one at each call."""
     most = max(1, MAX_USEFUL_WAVES * grid.sms // grid.work_tiles) if even else MAX_SPLITS
     return _distinct(grid.kv_blocks, min(MAX_SPLITS, most))
 

@@ -1,13 +1,14 @@
 """The forward pass that every flash kernel shares: a block takes a tile of queries and walks its keys."""
 
 import math
+from collections.abc import Collection
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from tilecast.model.dtypes import ELEMENT_BYTES, output_bytes
 from tilecast.model.launch import Blocks, Launch, Operand, Sharing, Work, ceil_div, round_up
 from tilecast.model.sparsity import query_tiles
-from tilecast.model.workloads import Attention
+from tilecast.model.workloads import Attention, Sequences
 
 SOFTMAX_FLOPS = 10  # a score's scale, maximum, sum and cast: five instructions, rated at two FLOPs each
 
@@ -23,6 +24,8 @@ class Tiles(NamedTuple):
     stages: int = 2
     q_in_registers: bool = True  # else Q is read from shared memory again at each step
     dim_granule: int = 32  # head dims are padded to a multiple of this
+    score_flops: float = SOFTMAX_FLOPS  # those that do not run beside an exponential
+    p_in_smem: bool = False  # the probabilities reach the second product through shared memory
 
 
 def forward(
@@ -44,30 +47,59 @@ def forward(
     blocks: list[Blocks] = []
     keys_read, all_q_tiles = 0.0, 0
     cut = ceil_div(ceil_div(work.kv_len, tiles.block_n), splits) if fixed_cuts else 0
-    for batch, q_len, kv_len in work.sequences:
-        q_tiles = ceil_div(q_len * pack, tiles.block_m)
-        all_q_tiles += batch * q_tiles
-        runs = _query_tiles(work, q_len, kv_len, tiles, pack)
-        steps = sum(run.length * (run.first_steps + run.last_steps) for run in runs) / 2
-        # Keys past the end are never fetched.
-        overhang = -kv_len % tiles.block_n * (1 if work.masked or work.block_mask else q_tiles)
-        keys_read += batch * heads * (steps * tiles.block_n - overhang)
-        blocks += [part for run in runs for part in _split(run, batch * heads, splits, cut)]
-
-    kv_bytes = work.kv_bytes
+    for run in work.sequences:
+        one_head, keys = walk(work, run, tiles, pack)
+        all_q_tiles += run.batch * ceil_div(run.q_len * pack, tiles.block_m)
+        keys_read += run.batch * heads * keys
+        blocks += [part for tile in one_head for part in split(tile, run.batch * heads, splits, cut)]
     sharing = Sharing(
         all_q_tiles / work.batch, splits * work.batch, heads // work.kv_heads, lockstep=not work.masked
     )
+    counts = [(run, splits) for run in work.sequences]
+    return launch_of(work, family, tiles, blocks, keys_read, sharing, counts, kernel)
+
+
+def walk(work: Attention, run: Sequences, tiles: Tiles, pack: int) -> tuple[list[Blocks], float]:
+    """The query tiles of one head of one sequence, and the keys that they fetch in all."""
+    runs = _query_tiles(work, run.q_len, run.kv_len, tiles, pack)
+    steps = sum([length * (first + last) for length, first, last, _, _ in runs]) / 2
+    # Keys past the end are never fetched.
+    overhang = -run.kv_len % tiles.block_n * (1 if work.masked or work.block_mask else runs[0].length)
+    return runs, steps * tiles.block_n - overhang
+
+
+def launch_of(
+    work: Attention,
+    family: str,
+    tiles: Tiles,
+    blocks: list[Blocks],
+    keys_read: float,
+    sharing: Sharing,
+    splits: Collection[tuple[Sequences, int]],
+    kernel: str = "",
+) -> Launch:
+    """The main launch on these blocks. A sequence that is not split writes its output itself."""
+    most, partial = max(count for _, count in splits), partial_share(work, splits)
+    whole = sum(run.batch * run.q_len for run, count in splits if count == 1) / work.tokens
+    results = [Operand("O", "output", whole * work.out_bytes)] if whole else []
     operands = (
-        Operand("Q", "input", work.q_bytes, splits),
-        Operand("K and V", "input", kv_bytes, max(1.0, keys_read * work.key_bytes / kv_bytes), sharing),
-        Operand("O", "output", work.out_bytes) if splits == 1 else partials(work, splits, "scratch"),
+        Operand("Q", "input", work.q_bytes, whole + partial),
+        Operand(
+            "K and V", "input", work.kv_bytes, max(1.0, keys_read * work.key_bytes / work.kv_bytes), sharing
+        ),
+        *([*results, partials(work, partial, "scratch")] if partial else results),
     )
-    block_work = _block_work(tiles, work.head_dim, work.v_head_dim, work.dtype, work.kv_dtype, splits > 1)
+    block_work = _block_work(tiles, work.head_dim, work.v_head_dim, work.dtype, work.kv_dtype, whole < 0.5)
+    kernel = kernel or ("flash forward" if most == 1 else "split-KV forward")
     resources = tiles.threads, tiles.regs, tiles.smem_bytes
     return Launch(
-        kernel, family, *resources, tuple(blocks), operands, *block_work, work.dtype, splits, tiles.stages
+        kernel, family, *resources, tuple(blocks), operands, *block_work, work.dtype, most, tiles.stages
     )
+
+
+def partial_share(work: Attention, splits: Collection[tuple[Sequences, int]]) -> float:
+    """The partial results of an average query."""
+    return sum(count * run.batch * run.q_len for run, count in splits if count > 1) / work.tokens
 
 
 def combine(
@@ -87,7 +119,7 @@ def combine(
     return launch._replace(stages=stages, lookups=1)  # the splits' log-sum-exps come first
 
 
-def partials(work: Attention, splits: int, role: Literal["scratch", "fresh"]) -> Operand:
+def partials(work: Attention, splits: float, role: Literal["scratch", "fresh"]) -> Operand:
     """Each split's output row and its log-sum-exp, in fp32."""
     size = 4.0 * splits * work.tokens * work.q_heads * (work.v_head_dim + 1)
     return Operand("partial results", role, size)
@@ -108,9 +140,11 @@ def _block_work(
     convert_flops = 0 if kv_dtype == dtype else 2.0 * keys * (head_dim + v_head_dim)
     step = Work(
         tensor_flops=2.0 * rows * keys * (head_dim + v_head_dim),
-        vector_flops=SOFTMAX_FLOPS * rows * keys + rescale_flops + convert_flops,
+        vector_flops=tiles.score_flops * rows * keys + rescale_flops + convert_flops,
         exps=rows * keys,
-        sram_bytes=kv_tile * ceil_div(rows, tiles.rows_per_read) + (0 if tiles.q_in_registers else q_tile),
+        sram_bytes=kv_tile * ceil_div(rows, tiles.rows_per_read)
+        + (0 if tiles.q_in_registers else q_tile)
+        + (2 * rows * keys * element_bytes if tiles.p_in_smem else 0),
     )
     return step, Work(vector_flops=2 * rescale_flops, sram_bytes=q_tile + 2 * out_tile)
 
@@ -143,7 +177,7 @@ def _query_tiles(work: Attention, q_len: int, kv_len: int, tiles: Tiles, pack: i
     return [run(first, stop, edges) for first, stop, edges in spans if stop > first]
 
 
-def _split(run: Blocks, copies: int, splits: int, cut: int) -> list[Blocks]:
+def split(run: Blocks, copies: int, splits: int, cut: int = 0) -> list[Blocks]:
     """The run's blocks cut into splits of `cut` steps, or evenly if that is 0. The last gets what is left."""
     length, first, last, _, masked = run
     if splits == 1 or not first + last:

@@ -44,7 +44,12 @@ def plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
             for one in _backward(work, tiles)
         )
         return
-    own = fa2_rule if decode else unsplit
+    # Where it stands in for a library, it splits a small grid as FlashAttention-2 would.
+    own = (
+        fa2_rule
+        if decode or not (choice.impl or choice.has_tiles or choice.engine or work.block_mask)
+        else unsplit
+    )
     for main, *rest in split_kv.plans(work, gpu, choice, "triton", tiles, decode, own):
         sharing = _sharing(work, choice.tile_order, tiles.block_m, decode)
         yield as_compiled(split_kv.with_kv_sharing(main, sharing), work, loop, kernel, gpu), *rest

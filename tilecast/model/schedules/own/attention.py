@@ -1,13 +1,12 @@
 """What tilecast's own attention kernels launch."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
 from tilecast.model.launch import Blocks, Launch, Operand, Plan, Sharing, Work, ceil_div
 from tilecast.model.schedules.attention import tiled
-from tilecast.model.schedules.attention.splits import Grid, split_counts, unsplit
+from tilecast.model.schedules.attention.splits import Grid, split_counts, unsplit, worth_trying
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.schedules.own.options import require_16_bits, wanted
 from tilecast.model.schedules.own.tiles import (
@@ -117,10 +116,15 @@ def wgmma_plans(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Pla
 
 
 def decode_plans(impl: str, work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
-    policy = replace(choice, split_policy=choice.split_policy or "best")
+    chosen = choice.splits or choice.split_policy not in (None, "best")
     for tiles in tiles_for(impl, work, gpu, choice):
         grid = Grid.of(work, gpu, tiles.block_m, tiles.block_n, packed=True)
-        for wanted_splits in split_counts(work, policy, grid, own=unsplit):
+        counts = (
+            split_counts(work, choice, grid, unsplit)
+            if chosen
+            else worth_trying(grid, len(work.sequences) == 1)
+        )
+        for wanted_splits in counts:
             splits = min(wanted_splits, grid.kv_blocks)
             main = _decode(work, tiles, grid, splits, unified=impl == "unified-max")
             yield (main,) if splits == 1 else (main, _combine(work, splits))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib.util import find_spec
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from tilecast.hw_profiles import Gpu, load_engine, load_gpu
 from tilecast.model import calls
@@ -42,6 +42,7 @@ class ServingTrial(Trial):
     engine: str | None = None
     page_size: int | None = None
     splits: int | None = None
+    cache: str | None = None
 
     def prepare(self, draw: Draw) -> Call:
         return _planned(self)(draw)
@@ -121,4 +122,6 @@ class MlaTrial(ServingTrial):
 def _planned(trial: ServingTrial) -> Prepare:
     """All the launches of one timing share their lengths, pages and plan."""
     choice = KernelChoice(trial.impl, load_engine(trial.engine), trial.page_size, trial.splits)
-    return trial.plans[trial.engine, trial.impl](trial.work, choice)
+    prepare = trial.plans[trial.engine, trial.impl](trial.work, choice)
+    # If they share their inputs too, all but the first find them in L2.
+    return cast(Prepare, lru_cache(maxsize=1)(prepare)) if trial.cache == "warm" else prepare
