@@ -23,7 +23,7 @@ def plans(impl: str, level: Schedule, work: Attention, gpu: Gpu, choice: KernelC
         usual = "flashinfer" if gpu.has("cuda") else "triton"
         raise InputError(f"{impl} has no cascade for a `shared_prefix`; try `impl` {usual}")
     if impl == "flashinfer" and gpu.has("wgmma"):
-        level = _hopper_level
+        level = flashinfer.hopper_plans  # its cascade takes the prefill kernel even for one query
     prefix, choice = work.shared_prefix, replace(choice, page_size=choice.page_size or PAGE_SIZE)
     rest = tuple(run._replace(kv_len=run.kv_len - prefix) for run in work.sequences)
     own = replace(work, sequences=rest, shared_prefix=0)
@@ -32,11 +32,6 @@ def plans(impl: str, level: Schedule, work: Attention, gpu: Gpu, choice: KernelC
     unforced = replace(choice, splits=None, split_policy=None)
     for first, second in product(level(shared, gpu, choice), level(own, gpu, unforced)):
         yield *_named(first, "shared prefix"), *_named(second, "own keys"), merge
-
-
-def _hopper_level(work: Attention, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
-    """FlashInfer's cascade takes its prefill kernel even for one query, and runs a query head at a time."""
-    return flashinfer.hopper_plans(work, gpu, choice)
 
 
 def _named(plan: Plan, keys: str) -> Plan:
