@@ -12,7 +12,7 @@ from tilecast.model.launch import ceil_div
 from tilecast.model.llm import Deployment, Memory, Step
 from tilecast.model.llm.layers import IndexedAttention
 from tilecast.model.result import Result
-from tilecast.model.workloads import Attention
+from tilecast.model.workloads import NETWORK_GBPS, Attention
 from tilecast.readable import duration, listed
 from tilecast.serving import Comparison, Generation
 
@@ -77,5 +77,9 @@ def _deployment_notes(deployment: Deployment) -> Iterator[str]:
     if (copies := deployment.cache_copies) > 1.01:
         yield f"The KV cache is replicated: TP {deployment.tp} holds {copies:.3g} copies of it."
     yield from format_notes(deployment)
-    if deployment.stage_gpus > max(gpu.link_gpus, 1):
-        yield f"No fast link joins {deployment.stage_gpus} {gpu.name}, so they talk at PCIe speed."
+    if (local := min(deployment.stage_gpus, gpu.node_gpus)) > max(gpu.link_gpus, 1):
+        yield f"No fast link joins {local} {gpu.name}, so they talk at PCIe speed."
+    if deployment.nodes > 1:
+        yield f"A replica spans {deployment.nodes} nodes, joined at {deployment.network:g} Gb/s per GPU."
+    elif deployment.network != NETWORK_GBPS:
+        yield "A replica fits in one node, so its steps do not use `network`."

@@ -78,7 +78,7 @@ class KernelConstants(Table):
     launch_overlap: float = _within(0, 1, "share of the launch gap that an early start hides", 0.0, 0.5)
     setup_us: float = _within(0, 100, "paid once a launch, beyond the GPU's launch gap", 0.0, 3)
     link_efficiency: float = _within(0.1, 1, "share of the rated link bandwidth that carries data", 1.0, 0.6)
-    hop_latency_us: float = _within(0, 50, "one exchange between GPUs", 0.0, 2)
+    hop_latency_us: float = _within(0, 200, "one exchange between GPUs", 0.0, 2)
 
 
 class HostCosts(Table):

@@ -14,6 +14,7 @@ from tilecast.hw_profiles.architectures import ARCHITECTURES, Architecture, Capa
 from tilecast.hw_profiles.constants import Accuracy, HostCosts, KernelConstants, Measured, Table
 from tilecast.hw_profiles.units import BANDWIDTH, CAPACITY, FLOP_RATE, FREQUENCY, NUMBER, POWER, Dimension
 
+NODE_GPUS = 8
 _BRAND = re.compile("(NVIDIA|AMD|GeForce|Instinct|Radeon) ")
 
 Count = Annotated[int, NUMBER, BeforeValidator(NUMBER.parse), Field(le=2**20)]
@@ -153,6 +154,11 @@ class Gpu(Table):
     @property
     def l2_bandwidth(self) -> float:
         return self.sms * self.l2_bytes_per_clock * self.clock
+
+    @property
+    def node_gpus(self) -> int:
+        """Beyond these, GPUs talk over the network."""
+        return max(NODE_GPUS, self.link_gpus)
 
     def sums_in_switch(self, gpus: int) -> bool:
         """Whether the switch that joins a group of `gpus` can do their all-reduce."""

@@ -15,7 +15,7 @@ from tilecast.model.predict import predict
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.sequences import read_sequences
 from tilecast.model.timing.occupancy import Occupancy, occupancy_of
-from tilecast.model.workloads import Attention, Collective, Experts, Gemm
+from tilecast.model.workloads import NETWORK_GBPS, Attention, Collective, Experts, Gemm
 
 
 class Kernel(TypedDict, total=False):
@@ -169,9 +169,17 @@ def _product(
 
 
 @declared()
-def collective(*, gpu: GpuLike, op: str, gpus: int, bytes: int, impl: str | None = None) -> Estimate:
-    """One exchange among `gpus` GPUs of a node. `bytes` is the whole buffer, as nccl-tests counts it."""
-    workload = Collective(re.sub(r"[-_\s]", "", op), gpus, bytes)
+def collective(
+    *,
+    gpu: GpuLike,
+    op: str,
+    gpus: int,
+    bytes: int,
+    impl: str | None = None,
+    network: float | str | None = None,
+) -> Estimate:
+    """One exchange among `gpus` GPUs. `bytes` is the whole buffer, as nccl-tests counts it."""
+    workload = Collective(re.sub(r"[-_\s]", "", op), gpus, bytes, float(network or NETWORK_GBPS))
     return predict(workload, load_gpu(gpu), KernelChoice(impl))
 
 

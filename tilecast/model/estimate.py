@@ -49,10 +49,9 @@ class Estimate(Result, Sustainable):
         """Useful FLOPs or unavoidable bytes at rated peaks."""
         work, gpu = self.workload, self.gpu
         if isinstance(work, Collective):
-            in_switch = work.op == "allreduce" and gpu.sums_in_switch(work.gpus)
-            return (
-                1e6 * (work.switched_bytes if in_switch else work.sent_bytes) / gpu.peer_bandwidth(work.gpus)
-            )
+            within, between = work.shortest_routes(gpu)
+            peers = min(work.gpus, gpu.node_gpus)
+            return 1e6 * max(within / gpu.peer_bandwidth(peers), between / work.network_bandwidth)
         return 1e6 * max(work.flops / peak_flops(gpu, work.dtype), work.min_bytes / gpu.hbm_bandwidth)
 
     @cached_property

@@ -83,6 +83,8 @@ class Launch(NamedTuple):
     link_bytes: float = 0.0  # sent by this GPU to its peers
     link_hops: int = 0  # exchanges that wait for one another
     link_gpus: int = 1
+    network_bytes: float = 0.0  # sent to other nodes, at the same time
+    network_bandwidth: float = 1.0
     load_waits: float = 0.0  # trips to memory in each step that no buffer hides
     serial_share: float = 0.0  # of the overlap of products and softmax, what a block cannot give itself
     spills: int = 0  # registers that each thread keeps in local memory

@@ -1,21 +1,22 @@
-"""The maths to be done. A workload knows nothing of GPUs or libraries.
+"""The maths to be done. A workload knows nothing of libraries.
 
 Each has useful `flops`, the `min_bytes` that any kernel must move, and the `kind` under which its
 accuracy is kept.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
 from tilecast.errors import InputError, require_choice, require_sizes
-from tilecast.hw_profiles import Engine
+from tilecast.hw_profiles import Engine, Gpu
 from tilecast.model.block_mask import BlockMask
 from tilecast.model.dtypes import ELEMENT_BYTES, base_dtype, output_bytes, sized
 from tilecast.model.routing import busiest_share, parse_routing, row_tiles
 from tilecast.model.sparsity import Sparsity, visible
 
 COLLECTIVES = ("allreduce", "allgather", "reducescatter", "alltoall", "send")
+NETWORK_GBPS = 400.0
 PHASES = ("prefill", "decode", "backward")
 FLEX_LEAST_QUERIES = 128  # with fewer, FlexAttention runs its decoding kernel
 BACKWARD_FLOPS = 2.5  # five products against the forward pass's two
@@ -315,11 +316,13 @@ class Experts:
 
 @dataclass(frozen=True)
 class Collective:
-    """An exchange among the GPUs of one node. `bytes` is the whole buffer, as nccl-tests counts it."""
+    """An exchange among GPUs, a node at a time. `bytes` is the whole buffer, as nccl-tests counts it."""
 
     op: str
     gpus: int
     bytes: float
+    network: float = NETWORK_GBPS  # each GPU's link between nodes
+    fanout: int = 1  # copies of each token in an all-to-all, where a node can pass them on
 
     dtype = "fp32"
     flops = 0.0
@@ -350,6 +353,28 @@ class Collective:
     def switched_bytes(self) -> float:
         """The same, if the switch sums an all-reduce: its buffer, and then its share of the sum."""
         return self.bytes * (1 + 1 / self.gpus)
+
+    @property
+    def network_bandwidth(self) -> float:
+        return self.network * 1e9 / 8
+
+    def nodes(self, gpu: Gpu) -> int:
+        return -(-self.gpus // gpu.node_gpus)
+
+    def shortest_routes(self, gpu: Gpu) -> tuple[float, float]:
+        """The fewest bytes that each GPU can send within its node, and to other nodes."""
+        nodes, local = self.nodes(gpu), replace(self, gpus=min(self.gpus, gpu.node_gpus))
+        in_switch = self.op == "allreduce" and gpu.sums_in_switch(local.gpus)
+        within = local.switched_bytes if in_switch else local.sent_bytes
+        if nodes == 1:
+            return within, 0.0
+        if self.op == "send":
+            return 0.0, self.bytes
+        if self.op == "alltoall":
+            reached = (nodes - 1) * (1 - (1 - 1 / nodes) ** self.fanout)  # other nodes that want a token
+            return within / (nodes if self.fanout == 1 else 1), self.bytes * reached / self.fanout
+        # A node's GPUs each take one share of the buffer over the network.
+        return within, self.passes * self.bytes * (1 - 1 / nodes) * nodes / self.gpus
 
 
 @dataclass(frozen=True)

@@ -75,3 +75,36 @@ def test_no_all_reduce_beats_its_ideal(gpu):
     assert large.ideal_us < large.low_us
     if gpu == "h100":  # the switch sums it, so each GPU sends 9/8 of the buffer and not 14/8
         assert large.ideal_us == pytest.approx(9 / 8 * 4 * 2**30 / 450e3)
+
+
+def test_an_all_reduce_on_four_nodes_takes_a_networks_time():
+    # Published for 32 B200s at 400 Gb/s: 382 us for 256 KiB, and 43.8 ms for 8 GiB.
+    assert exchange(MIB // 4, 32, gpu="b200").time_us == pytest.approx(382, rel=0.2)
+    large = exchange(8192 * MIB, 32, gpu="b200")
+    assert large.time_us == pytest.approx(43_752, rel=0.1)
+    # Each of a node's 8 GPUs reduces an eighth over 4 nodes: 2 x 3/4 x 1 GiB.
+    assert large.main.launch.network_bytes == 1536 * MIB
+    assert large.ideal_us == pytest.approx(1536 * MIB / 50e3)
+
+
+@pytest.mark.parametrize(
+    "network", [100, "100", "100Gb/s", "100 Gbps", "100G", "100 Gbit/s", "12.5GB/s", "0.1Tb/s"]
+)
+def test_a_slower_network_slows_only_what_leaves_the_node(network):
+    assert exchange(8192 * MIB, 32, network=network).ideal_us == pytest.approx(1536 * MIB / 12.5e3)
+    assert exchange(MIB, 8, network=network).time_us == exchange(MIB, 8).time_us
+
+
+@pytest.mark.parametrize("network", [0, -400, "fast", "400 GHz", 4e11])
+def test_a_network_that_is_no_rate_is_refused(network):
+    with pytest.raises(InputError, match=r"network.*400Gb/s"):
+        exchange(MIB, 32, network=network)
+
+
+def test_deepep_sends_over_the_network_what_other_nodes_experts_take():
+    # Published for 128 tokens of DeepSeek-V3 on 32 GPUs: 263 to 273 us to combine.
+    combine = exchange(128 * 8 * 7168 * 2, 32, "alltoall", impl="deepep")
+    assert combine.main.launch.network_bytes == 0.75 * combine.workload.bytes
+    assert combine.time_us == pytest.approx(268, rel=0.1)
+    with pytest.raises(InputError, match="must be alltoall"):
+        exchange(MIB, impl="deepep")

@@ -78,6 +78,7 @@ INPUTS = {
         Input("pp", "Pipeline stages.", 1, aliases="pipeline_parallel_size pp_size"),
         Input("ep", "Expert-parallel GPUs.", 1, aliases="expert_parallel_size ep_size"),
         Input("dp_attention", "Split attention by sequence, not by head.", False, form=SWITCH),
+        Input("network", "Each GPU's link between nodes, such as 50GB/s.", auto="400Gb/s", form=forms.GBPS),
     ),
     **_section(
         "Kernel",

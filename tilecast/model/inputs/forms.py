@@ -44,6 +44,7 @@ def _prices(prices: Any) -> dict[str, float]:
 WHOLE = Form("N", values.parse_whole, (int,))
 NUMBER = Form("X", values.parse_number, (int, float))
 BYTES = Form("BYTES", values.parse_bytes, (int,), _bytes)
+GBPS = Form("RATE", values.parse_gbps)
 SWITCH = Form("", values.parse_switch, (bool,))
 NAME = Form("NAME", str.lower)
 SOURCE = Form("MODEL", str, convert=lambda loaded: loaded)  # a name, a path or what was loaded from one

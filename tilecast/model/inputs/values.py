@@ -43,6 +43,17 @@ def parse_number(text: str) -> float:
     return float(number / 100 if unit else number)
 
 
+def parse_gbps(text: str) -> float:
+    """A link's rate in Gb/s, which a bare number is. Only a capital B means bytes."""
+    number, unit = _split(text, "a rate such as 400Gb/s or 50GB/s")
+    match = re.fullmatch(r"(?:([mgt])(?:(?:b|bit|bits)(?:/s|ps)?)?)?", unit)
+    gbps = float(number) * {"m": 1e-3, "t": 1e3}.get(match[1], 1) if match else 0
+    gbps *= 8 if re.search("B(?![iI])", text) else 1
+    if not 0.01 <= gbps <= 1e6:
+        raise _not(text, "a rate from 0.01 to 1,000,000 Gb/s, such as 400Gb/s or 50GB/s")
+    return gbps
+
+
 def parse_switch(text: str) -> bool:
     try:
         return _SWITCHES[text.strip().lower()]

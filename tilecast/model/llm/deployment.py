@@ -5,7 +5,7 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypedDict, Unpack
 
 from tilecast.errors import InputError
-from tilecast.hw_profiles import Engine, EngineLike, Gpu, GpuLike, load_engine, load_gpu
+from tilecast.hw_profiles import Engine, EngineLike, Gpu, GpuLike, load_engine, load_gpu, schema
 from tilecast.hw_profiles.engine import Budget
 from tilecast.hw_profiles.engine_memory import EngineMemory
 from tilecast.model.dtypes import ELEMENT_BYTES, has_tensor_cores
@@ -21,9 +21,9 @@ from tilecast.model.routing import parse_routing
 from tilecast.model.schedules import OWN
 from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.schedules.gemm.engines import quantiser
-from tilecast.model.workloads import Gemm
+from tilecast.model.workloads import NETWORK_GBPS, Gemm
 
-MAX_GPUS, NODE_GPUS = 1024, 8
+MAX_GPUS, NODE_GPUS = 1024, schema.NODE_GPUS
 PLAIN_BUDGET = Budget.model_construct(chunk_size=8192, max_seqs=1024)  # with no engine
 PLAIN_MEMORY = EngineMemory.model_construct(fraction=DEFAULTS["memory_fraction"])
 
@@ -39,6 +39,7 @@ class Software(TypedDict, total=False):
     engine: EngineLike | None
     memory_fraction: float | None
     weight_bytes: float | None
+    network: float | str | None
 
 
 class Options(Software, total=False):
@@ -79,6 +80,7 @@ class Deployment:
     engine: Engine | None
     given_fraction: float | None
     weight_bytes: int | None
+    network: float = NETWORK_GBPS
 
     def __post_init__(self) -> None:
         model, moe = self.model, self.model.moe
@@ -106,6 +108,10 @@ class Deployment:
     @property
     def gpus(self) -> int:
         return self.stage_gpus * self.pp
+
+    @property
+    def nodes(self) -> int:
+        return ceil_div(self.gpus, self.gpu.node_gpus)
 
     @property
     def attention_tp(self) -> int:
@@ -248,6 +254,7 @@ def deploy(model: ModelLike, gpu: GpuLike, **options: Unpack[Options]) -> Deploy
         load_engine(given["engine"]),
         options.get("memory_fraction"),
         given["weight_bytes"],
+        given["network"] or NETWORK_GBPS,
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from tilecast.model.dtypes import ELEMENT_BYTES
 from tilecast.model.launch import ceil_div
 from tilecast.model.llm.attention import attention_calls
 from tilecast.model.llm.deployment import Deployment
@@ -16,7 +17,9 @@ from tilecast.model.llm.operations import (
     one_pass,
     product,
 )
-from tilecast.model.workloads import Experts, Gemm, HostWork, Workload
+from tilecast.model.workloads import Collective, Experts, Gemm, HostWork, Workload
+
+LOW_LATENCY_TOKENS = 256  # of one GPU, the most for which engines size DeepEP's low-latency buffers
 
 
 def forward_calls(deployment: Deployment, parts: Parts) -> Iterator[tuple[int, Iterable[Call]]]:
@@ -37,8 +40,7 @@ def forward_calls(deployment: Deployment, parts: Parts) -> Iterator[tuple[int, I
         else:
             yield kind.layers, _mixture(deployment, kind, own_tokens, count_tokens(parts))
     if deployment.pp > 1:
-        values = own_tokens * model.hidden * (1 + model.streams)
-        yield deployment.pp - 1, exchange(deployment, "send to next stage", "send", 2, values)
+        yield from _between_stages(deployment, own_tokens * model.hidden * (1 + model.streams))
     yield 1, _head(deployment, sum([part.sampled for part in tp_group]))
     if engine := deployment.engine:
         sequences = sum([part.batch for part in own])
@@ -103,9 +105,32 @@ def _mixture(deployment: Deployment, moe: Moe, own_tokens: int, tokens: int) -> 
     elif deployment.ep == 1:
         yield from _gather_and_scatter(deployment, gpus, tokens)
     else:
-        sent = own_tokens / deployment.attention_tp * moe.topk * deployment.expert_tp * hidden
-        yield from 2 * [*exchange(deployment, "all-to-all", "alltoall", gpus, sent)]
+        yield from _dispatch_and_combine(deployment, routed, own_tokens / deployment.attention_tp)
         yield from _all_reduce(deployment, deployment.attention_tp, own_tokens)
+
+
+def _dispatch_and_combine(deployment: Deployment, routed: Experts, tokens: float) -> Calls:
+    gpus, copies = deployment.stage_gpus, routed.topk * deployment.expert_tp
+    (combine,) = exchange(deployment, "all-to-all", "alltoall", gpus, tokens * copies * routed.hidden)
+    if gpus <= deployment.gpu.node_gpus:
+        yield combine._replace(repeats=2)
+        return
+    # DeepEP sends tokens in the type that the experts take. In a large step, each goes once to a node.
+    fanout = routed.topk if tokens > LOW_LATENCY_TOKENS else 1
+    for dtype in (routed.dtype, deployment.wide_dtype):
+        sent_bytes = tokens * copies * routed.hidden * ELEMENT_BYTES[dtype]
+        yield combine._replace(workload=Collective("alltoall", gpus, sent_bytes, deployment.network, fanout))
+
+
+def _between_stages(deployment: Deployment, values: int) -> Iterator[tuple[int, Calls]]:
+    """Between nodes, each GPU of a TP group sends one share, and its counterpart gathers the rest."""
+    node_gpus, tp = deployment.gpu.node_gpus, deployment.attention_tp
+    crossings = min(deployment.pp, deployment.nodes) - 1
+    if within := deployment.pp - 1 - crossings:
+        yield within, exchange(deployment, "send to next stage", "send", 2, values)
+    if crossings:
+        yield crossings, exchange(deployment, "send to next node", "send", 2 * node_gpus, values / tp)
+        yield crossings, exchange(deployment, "all-gather", "allgather", tp, values)
 
 
 def _head(deployment: Deployment, rows: int) -> Calls:

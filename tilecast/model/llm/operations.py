@@ -84,4 +84,4 @@ def one_pass(
 def exchange(deployment: Deployment, name: str, op: str, gpus: int, values: float) -> Calls:
     if gpus > 1:
         size = ELEMENT_BYTES[deployment.wide_dtype]
-        yield Call(name, "communication", Collective(op, gpus, values * size))
+        yield Call(name, "communication", Collective(op, gpus, values * size, deployment.network))

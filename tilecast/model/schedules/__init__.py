@@ -100,6 +100,7 @@ IMPLS: dict[type, dict[str, Impl]] = {
         "nccl": Impl(collectives.nccl_plans, "cuda"),
         "rccl": Impl(collectives.nccl_plans, "rocm"),
         "vllm": Impl(collectives.vllm_plans),
+        "deepep": Impl(collectives.deepep_plans),
     },
 }
 

@@ -165,10 +165,10 @@ def _chip(launch: Launch, gpu: Gpu, rates: Rates, traffic: Traffic, tensor_flops
         hbm_us /= 1 - rates.constants.page_miss_loss * (1 - launch.run_bytes / DRAM_PAGE_BYTES)
     l2_us = larger(traffic.l2_bytes * rates.l2_byte_us, traffic.l2_miss_bytes * rates.llc_byte_us)
     link_us = 0.0
-    if launch.link_bytes:
-        link_us = (
-            1e6 * launch.link_bytes / gpu.peer_bandwidth(launch.link_gpus) / rates.constants.link_efficiency
-        )
+    if launch.link_gpus > 1:
+        within_s = launch.link_bytes / gpu.peer_bandwidth(launch.link_gpus)
+        between_s = launch.network_bytes / launch.network_bandwidth
+        link_us = 1e6 * larger(within_s, between_s) / rates.constants.link_efficiency
 
     # Even in a burst, the tensor cores and HBM share only so much power.
     tensor_us = tensor_flops * rates.rated_flop_us

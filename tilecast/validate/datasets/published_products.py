@@ -1,10 +1,14 @@
 """Other people's timings of GEMMs, expert layers and collectives, and the quirks of each source."""
 
+import csv
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from tilecast.hw_profiles import Gpu
+from tilecast.hw_profiles.schema import NODE_GPUS
+from tilecast.model.calls import collective
 from tilecast.model.dtypes import ELEMENT_BYTES
 from tilecast.model.estimate import Estimate
 from tilecast.tables.read import Row
@@ -35,7 +39,9 @@ def product_cases(folder: Path) -> Iterator[Case]:
         moe_quantised=_experts,
         moe_mi325x=_experts,
         collectives_b200=_collective,
+        collectives_internode=_collective,
     )
+    yield from _deepep(folder / "kernels" / "deepep_low_latency.csv")
 
 
 def _gemm(row: Row, gpu: Gpu) -> Iterator[Case]:
@@ -80,6 +86,25 @@ def _without_the_sort(layer: Estimate) -> Estimate:
 def _collective(row: Row, gpu: Gpu) -> Iterator[Case]:
     label = f"{row.arguments['op']}, {row.cells['source']}"
     yield published_case(row, gpu, label, fold=f"{row.arguments['bytes']:020}")
+
+
+def _deepep(path: Path) -> Iterator[Case]:
+    """Tokens go out in fp8, with a scale for every 128 values, and come back in bf16."""
+    for cells in csv.DictReader(path.read_text("utf-8").splitlines()) if path.is_file() else ():
+        gpus, source = int(cells["gpus"]), cells["source"]
+        if cells["gpu"] == "h800" and gpus <= NODE_GPUS:  # its NVLink is not H100's
+            continue
+        values = int(cells["tokens"]) * int(cells["topk"]) * int(cells["hidden"])
+        for phase, size in (("dispatch", 1 + 4 / 128), ("combine", 2)):
+            call = partial(_all_to_all, gpus, round(values * size))
+            label, time_us = f"DeepEP {phase}, {source}", float(cells[f"{phase}_us"])
+            yield Case(
+                "h100-sxm", call, time_us, label, f"{values:020}", "published", source != "deepep-docs"
+            )
+
+
+def _all_to_all(gpus: int, size: int, gpu: Gpu) -> Estimate:
+    return collective(gpu=gpu, op="alltoall", gpus=gpus, bytes=size, impl="deepep")
 
 
 def _by_length(case: Case) -> Case:
