@@ -106,3 +106,10 @@ def test_an_override_that_moves_nothing_says_so():
     (warning,) = tilecast.gemm(gpu=gpu, m=1, n=4096, k=4096).warnings
     assert "hbm_capacity=2x moves nothing" in warning
     assert not tilecast.decode("llama-3.1-8b", gpu=gpu).warnings  # more of its cache fits
+
+
+def test_spills_are_named_as_the_cause():
+    estimate = tilecast.attention(
+        gpu="h100", **GQA, batch=4, q_len=4096, block_m=256, block_n=128, warps=4, stages=2
+    )
+    assert verdicts.cause(estimate).startswith("bound by register spills")

@@ -14,6 +14,7 @@ CHAINS = "instructions waiting on each other (too few warps)"
 LOADS = "waiting for loads (too few stages or blocks per SM)"
 SOFTMAX = "softmax and other CUDA-core work, not hidden"
 SRAM = "shared-memory reads, not hidden"
+SPILLS = "register spills and shared-memory reads, not hidden"
 L2 = "traffic between L2 and the SMs, not hidden"
 
 
@@ -36,7 +37,7 @@ def _stripped(launch: Launch, gpu: Gpu) -> Iterator[tuple[str, Launch, Gpu]]:
     launch = launch._replace(step=launch.step._replace(vector_flops=0.0, exps=0.0))
     yield SOFTMAX, launch, no_waits
     launch = launch._replace(step=launch.step._replace(sram_bytes=0.0))
-    yield SRAM, launch, no_waits
+    yield SPILLS if launch.spills else SRAM, launch, no_waits
     yield L2, launch, no_l2
 
 

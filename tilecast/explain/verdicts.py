@@ -72,7 +72,8 @@ def cause(estimate: Estimate) -> str:
         moved = size(estimate.traffic.hbm_bytes)
         return f"HBM-bound, moving {moved} (mostly {largest.name}) {_pace(estimate)}"
     pace = "" if bound == "link" else f", {_pace(estimate)}{_drag(estimate)}"
-    return f"bound by {RESOURCES[bound]}{pace}"
+    limit = "register spills" if bound == "sram" and main.launch.spills else RESOURCES[bound]
+    return f"bound by {limit}{pace}"
 
 
 def step_cause(step: Step) -> str:

@@ -3,7 +3,8 @@
 Outside the norms and softmax, a workload's `rows` counts its elements.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from tilecast.hw_profiles import Gpu
 from tilecast.model.launch import Blocks, Launch, Operand, Plan, Work, ceil_div
@@ -15,19 +16,25 @@ from tilecast.model.timing.occupancy import MAX_THREADS_PER_BLOCK
 from tilecast.model.workloads import Elementwise
 
 THREAD_ELEMENTS = 4
+INDEX_FLOPS = 40  # about twenty instructions turn an element's index into its addresses
 WIDE_THREADS, NORM_THREADS = 512, 128
 CHUNK_ELEMENTS, LAUNCH_CHUNKS = 65536, 320  # a foreach kernel's block takes a chunk
 HELD_ROW_BYTES = 48 * 1024  # softmax keeps a row of up to this size on the SM
 
 
 def unvectorised_plans(work: Elementwise, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
-    yield (_looping(work, THREADS, ceil_div(work.rows, THREADS * THREAD_ELEMENTS), THREAD_ELEMENTS),)
+    yield (
+        _looping(
+            work, THREADS, ceil_div(work.rows, THREADS * THREAD_ELEMENTS), THREAD_ELEMENTS, "torch-strided"
+        ),
+    )
 
 
-def cat_plans(work: Elementwise, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
-    """Each tensor gets two blocks per SM, so `rows` is the largest's elements, or half of them all."""
-    blocks = min(2 * gpu.sms, ceil_div(work.rows, WIDE_THREADS))
-    yield (_looping(work, WIDE_THREADS, blocks, ceil_div(work.rows, blocks * WIDE_THREADS)),)
+def cat_plans(tensors: int, work: Elementwise, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
+    """Each large tensor gets two blocks per SM, so a second one fills the first one's stalls."""
+    blocks = min(2 * tensors * gpu.sms, ceil_div(work.rows, WIDE_THREADS))
+    launch = _looping(work, WIDE_THREADS, blocks, ceil_div(work.rows, blocks * WIDE_THREADS), "torch-cat")
+    yield (launch._replace(stages=2),)  # it works out where an element goes while that is on its way
 
 
 def foreach_plans(work: Elementwise, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
@@ -62,14 +69,17 @@ def softmax_plans(work: Elementwise, gpu: Gpu, choice: KernelChoice) -> Iterator
     yield (launch,)
 
 
-def _looping(work: Elementwise, threads: int, blocks: int, steps: int) -> Launch:
+def _looping(work: Elementwise, threads: int, blocks: int, steps: int, family: str = "elementwise") -> Launch:
     grid = (Blocks.alike(blocks, steps),)
-    return one_pass(work)._replace(threads=threads, blocks=grid, step=Work(vector_flops=threads))
+    return one_pass(work, family)._replace(
+        threads=threads, blocks=grid, step=Work(vector_flops=INDEX_FLOPS * threads)
+    )
 
 
-PLANS = {
+PLANS: dict[str, Callable[..., Iterator[Plan]]] = {
     "torch-unvectorised": unvectorised_plans,
-    "torch-cat": cat_plans,
+    "torch-cat": partial(cat_plans, 1),
+    "torch-cat-several": partial(cat_plans, 2),
     "torch-foreach": foreach_plans,
     "torch-norm": norm_plans,
     "torch-softmax": softmax_plans,

@@ -62,7 +62,7 @@ def one_pass(op: Op, name: str, kernel: str) -> Work:
         raise LookupError
     work = _pass(name, elements, read, written)
     if _ONE_AT_A_TIME.search(kernel):
-        return Work(f"{shape} unvectorised", work, "torch-unvectorised", UNVECTORISED, stand_in=True)
+        return Work(f"{shape} unvectorised", work, "torch-unvectorised", UNVECTORISED)
     return Work(shape, work)
 
 
@@ -126,5 +126,5 @@ def _of_lists(op: Op, name: str, kernel: str) -> Work:
     shape = f"{' + '.join(pieces)} {dtype}"
     if "CatArrayBatchedCopy<" not in kernel:  # its vectorised variants have longer names
         return Work(shape, work)
-    busiest = work._replace(rows=max(*sizes, sum(sizes) // 2))
-    return Work(f"{shape} unvectorised", busiest, "torch-cat", UNVECTORISED, stand_in=True)
+    impl = "torch-cat-several" if sum(sizes) >= 1.5 * max(sizes) else "torch-cat"
+    return Work(f"{shape} unvectorised", work, impl, UNVECTORISED)

@@ -14,6 +14,7 @@ from tilecast.model.workloads import Attention, Experts
 from tilecast.readable import in_microseconds
 from tilecast.tables.read import Row, read_rows
 from tilecast.tables.sweeps import overridden
+from tilecast.validate.datasets.profiled import profiled_cases
 from tilecast.validate.fit.solver import Case
 
 RECORDED = Path(__file__).parents[1] / "recorded"
@@ -39,6 +40,10 @@ def request_time(row: Row, key: str) -> tuple[Callable[[Gpu], Elapsed], float]:
 
 
 def recorded_cases() -> list[Case]:
+    return [*profiled_cases(RECORDED), *_tabled_cases()]
+
+
+def _tabled_cases() -> list[Case]:
     return [
         replace(case, weight=case.weight * SECOND_HARNESS_WEIGHT)
         if path in SECOND_HARNESS
