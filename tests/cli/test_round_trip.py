@@ -83,7 +83,9 @@ KERNELS = st.one_of(
     line(
         one("gemm --m 1,300 --n 4k --k 1k"),
         some(dtype="fp8", weight_dtype="int4", impl="cutlass", cache="warm"),
+        ENGINE,
     ),
+    line(one("gemm --m 1,300 --n 4k --k 1k --dtype fp8"), some(scales="channel block"), ENGINE),
     line(one("occupancy --threads 128,2k"), some(regs="200", smem_bytes="64KiB")),
 )
 MODEL = line(

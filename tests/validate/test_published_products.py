@@ -3,6 +3,8 @@ from statistics import mean
 import pytest
 
 from tilecast import load_gpu
+from tilecast.grouping import grouped
+from tilecast.tables.read import read_rows
 from tilecast.validate.datasets.published_products import product_cases
 
 GEMM_TABLE = """gpu,impl,m,n,k,dtype,cache,time_us,source
@@ -37,6 +39,7 @@ def cases(shared):
         ("a100-sxm-80gb", "MoE, aic-sglang", 15),
         ("h100-sxm", "MoE, aic-sglang", 15),
         ("mi300x", "MoE, aiter-tuned", 15),
+        ("mi300x", "GEMM fp16, rocm-pr12329-hipblaslt", 5),
         ("a100-sxm-80gb", "allreduce, aic-nccl", 12),
         ("h100-sxm", "allreduce, aic-nccl", 12),
         ("h100-sxm", "allreduce, aic-vllm", 12),
@@ -48,3 +51,18 @@ def test_the_shipped_constants_reproduce_the_published_timings(cases, gpu, label
         100 * mean(abs(case.predict(load_gpu(gpu)).time_us / case.measured_us - 1) for case in chosen)
         < limit_pct
     )
+
+
+@pytest.mark.parametrize(
+    ("table", "limit_pct"),
+    [("gemm_quantised", 10), ("gemm_mi300x", 10), ("moe_quantised", 15), ("moe_mi325x", 15)],
+)
+def test_the_engines_tables_are_predicted_as_they_stand(shared, table, limit_pct):
+    rows = read_rows(shared / "measurements" / "public" / "kernels" / f"{table}.csv")
+    for its in grouped(
+        (row for row in rows if row.measured["time_us"] >= 30), lambda row: row.gpu.name
+    ).values():
+        assert (
+            100 * mean(abs(row.predict(row.gpu).time_us / row.measured["time_us"] - 1) for row in its)
+            < limit_pct
+        )

@@ -75,7 +75,9 @@ def format_notes(deployment: Deployment) -> Iterator[str]:
 
 
 def checkpoint_warnings(deployment: Deployment) -> Iterator[str]:
-    model = deployment.model
+    model, engine = deployment.model, deployment.engine
+    if engine and not engine.runs_on(deployment.gpu):
+        yield f"{engine.title} does not run on {deployment.gpu.name}, so the GPU's usual kernels stand in."
     for kind, names in model.caveats:
         if kind in _WARNINGS:
             yield _WARNINGS[kind].format(model=model.name, names=_some(names))

@@ -95,6 +95,7 @@ class Product(Rule):
     in_models: bool = True  # else the rule is only for a layer on its own
     # The rest are no conditions.
     quantiser: Literal["per-token", "streamed", "staged", "inductor", "whole-input", "none"] | None = None
+    block_k: Count = Field(0, ge=0)  # the step of CUTLASS's tall tiles, where the engine's build differs
     fuses: bool = False  # in a model, the norm or activation before it quantises its input
     tiles: Literal["tuned", "vllm", "sglang"] | None = None  # of Triton's expert kernel
     widens_weights: bool = False  # to 16 bits, when it loads them
@@ -139,6 +140,7 @@ class Engine(Table):
     name: str  # what `engine` takes to get it again: a built-in's name, or a file's path
     title: str = Field(min_length=1)
     release: str = ""  # that the file describes
+    capability: Capability | None = None  # without which a GPU cannot run it
     budgets: tuple[Budget, ...]
     attention: EngineAttention
     products: Products = Field(default_factory=Products)
@@ -161,6 +163,9 @@ class Engine(Table):
 
     def __str__(self) -> str:
         return self.name
+
+    def runs_on(self, gpu: Gpu) -> bool:
+        return not self.capability or gpu.has(self.capability)
 
     def budget(self, gpu: Gpu) -> Budget:
         return next(budget for budget in self.budgets if budget.matches(gpu))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, TypedDict, Unpack
 
-from tilecast.errors import require_choice
+from tilecast.errors import InputError, require_choice
 from tilecast.hw_profiles import EngineLike, GpuLike, load_engine, load_gpu
 from tilecast.model.dtypes import require_scales
 from tilecast.model.estimate import Estimate
@@ -165,7 +165,10 @@ def experts(
 def _product(
     work: Gemm | Experts, gpu: GpuLike, impl: str | None, engine: EngineLike | None, cache: str
 ) -> Estimate:
-    return predict(work, load_gpu(gpu), KernelChoice(impl, load_engine(engine)), cache == "warm")
+    gpu, engine = load_gpu(gpu), load_engine(engine)
+    if engine and not engine.runs_on(gpu):
+        raise InputError(f"`engine` {engine} does not run on {gpu.name}")
+    return predict(work, gpu, KernelChoice(impl, engine), cache == "warm")
 
 
 @declared()

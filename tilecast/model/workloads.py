@@ -219,7 +219,9 @@ def _product_kind(dtype: str, weight_dtype: str, scales: str | None) -> str:
     dtype, weight_dtype = base_dtype(dtype), base_dtype(weight_dtype)
     if ELEMENT_BYTES[dtype] == ELEMENT_BYTES[weight_dtype] == 2:
         return "16-bit"
-    name = f"block-scaled {weight_dtype}" if scales == "block" else weight_dtype
+    name = (
+        f"{scales}-scaled fp8" if weight_dtype == "fp8" and scales in ("channel", "block") else weight_dtype
+    )
     return name if dtype == weight_dtype else f"{name} weights"
 
 

@@ -64,12 +64,24 @@ def test_expert_parallelism_waits_for_the_busiest_gpu(tokens, ep):
     assert Experts(tokens, **DEEPSEEK, ep=ep).touched == pytest.approx(mean(busiest), rel=0.06)
 
 
-def test_a_layer_too_large_to_deploy_runs_untuned_tiles():
-    def family(tp):
-        return tilecast.experts(gpu="h100", tokens=4096, **DEEPSEEK, tp=tp).main.launch.family
+@pytest.mark.parametrize(("gpu", "tuned_from_tp"), [("h100", 2), ("h200", 1)])
+def test_sglang_falls_back_to_small_tiles_where_it_ships_no_tuned_ones(gpu, tuned_from_tp):
+    mixtral = {"tokens": 4096, "hidden": 4096, "inter": 14336, "experts": 8, "topk": 2}
+    for tp in (1, 2):
+        family = tilecast.experts(gpu=gpu, **mixtral, tp=tp, engine="sglang").main.launch.family
+        assert family == ("experts" if tp >= tuned_from_tp else "experts-untuned")
 
-    # The layer holds 22.5 GB: 32 of them overflow 80 GB at TP 8, and fit at TP 16.
-    assert (family(8), family(16)) == ("experts-untuned", "experts")
+
+@pytest.mark.parametrize(
+    ("tokens", "tile"), [(32, (16, 64)), (64, (32, 64)), (96, (32, 128)), (512, (64, 128)), (513, (128, 128))]
+)
+def test_vllms_tile_follows_the_tokens(tokens, tile):
+    up = tilecast.experts(gpu="h100", tokens=tokens, routing="balanced", engine="vllm", **QWEN).main.launch
+    # Each of the 128 experts has one tile of rows, and the results leave through shared memory in fp32.
+    assert (up.block_count, up.prologue_epilogue.sram_bytes) == (
+        128 * 2 * 768 // tile[1],
+        8 * tile[0] * tile[1],
+    )
 
 
 @pytest.mark.parametrize("gpu", tilecast.gpu_names())

@@ -94,7 +94,7 @@ IMPLS: dict[type, dict[str, Impl]] = {
         "triton": Impl(moe.triton_plans),
         "marlin": Impl(moe.marlin_plans, "cuda"),
         "trtllm-gen": Impl(moe.trtllm_gen_plans, "tcgen05"),
-        "triton-kernels": Impl(moe.ogs_plans),
+        "triton-kernels": Impl(moe.triton_kernels_plans),
     },
     Collective: {
         "nccl": Impl(collectives.nccl_plans, "cuda"),
@@ -120,7 +120,9 @@ VENDOR_GEMM_NAMES = ("cublas", "cutlass", "hipblaslt", "rocblas", "ck", "aiter")
 
 def schedule(workload: Workload, gpu: Gpu, choice: KernelChoice) -> tuple[str, Iterable[Plan]]:
     """The name of the implementation that runs, and the plans that it may launch."""
-    if choice is LIBRARY_DEFAULTS and not isinstance(workload, Attention):  # most of a step's calls
+    if (choice is LIBRARY_DEFAULTS and not isinstance(workload, Attention)) or (
+        isinstance(workload, Gemm) and products.is_plain(workload, gpu, choice)
+    ):  # most of a step's calls
         name, plans = _first_able(type(workload), gpu)
         return name, plans(workload, gpu, choice)
     impls = LATENT_IMPLS if isinstance(workload, Attention) and workload.latent else IMPLS[type(workload)]

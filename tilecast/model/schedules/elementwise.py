@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 
 from tilecast.hw_profiles import Gpu
 from tilecast.model.dtypes import ELEMENT_BYTES, base_dtype
@@ -45,6 +46,7 @@ def _launch(work: Elementwise, family: str, source: Operand, auxiliary: bool) ->
     return Launch(work.name, family, threads, 32, 0, blocks, operands, step, stages=1, auxiliary=auxiliary)
 
 
+@lru_cache(maxsize=64)  # a step quantises the same width several times
 def quantisation(quantiser: str, rows: int, width: int, dtype: str, gpu: Gpu, fresh: bool = False) -> Plan:
     """From 16 bits to `dtype`, by one of the kernels that an engine's file can name."""
     values, name = rows * width, f"quantise to {base_dtype(dtype)}"
@@ -57,6 +59,8 @@ def quantisation(quantiser: str, rows: int, width: int, dtype: str, gpu: Gpu, fr
         return _launch(largest, "quantise-whole", source, True), helper_pass(cast, "quantise-whole")
     # A block walks its values twice: for the largest, and then to cast them. By then L2 may have lost them.
     count = ceil_div(values, STAGED_VALUES) if quantiser == "staged" else rows
+    if quantiser == "inductor":  # it cuts a few long rows into parts
+        count = max(rows, min(gpu.sms, values // STAGED_VALUES))
     in_flight = smaller(count, gpu.sms * gpu.max_warps_per_sm * gpu.warp_size / THREADS)
     lost = Caches.of(gpu).last.evicted(cast.min_bytes * in_flight / count)
     source = source._replace(bytes=source.bytes * (1 + lost), visits=2 / (1 + lost))

@@ -33,7 +33,8 @@ def triton_plans(work: Experts, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan
 
 
 def aiter_plans(work: Experts, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
-    kernel, tile = _tuned(work, gpu)
+    """Its fp8 kernel was timed with block scales, and stands for the others."""
+    kernel, tile = _tuned(replace(work, scales=None) if work.scales else work, gpu)
     kernel = kernel._replace(family="aiter-experts-fp8") if work.dtype == "fp8" else kernel
     yield _layer(work, gpu, choice, *_products(work, gpu, kernel, tile))
 
@@ -42,24 +43,21 @@ def marlin_plans(work: Experts, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan
     """The tile is the shortest that the average expert's rows do not nearly fill."""
     rows = next((rows for rows in (8, 16, 32, 48) if _mean_rows(work) < MARLIN_FULLNESS * rows), 64)
     up, down = Grouped.of_experts(work, rows)
-    yield _layer(
-        work,
-        gpu,
-        choice,
-        marlin_experts("gate and up", up, rows, gpu),
-        marlin_experts("down", down, rows, gpu),
-    )
+    products = marlin_experts("gate and up", up, rows, gpu), marlin_experts("down", down, rows, gpu)
+    yield _layer(work, gpu, choice, *products)
 
 
 def trtllm_gen_plans(work: Experts, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
     """TensorRT-LLM's generated kernels. A tile is the tallest that the average expert's rows fill."""
     rows = min(128, max(8, next_power_of_two(math.ceil(_mean_rows(work) / 2))))
-    block_scaled = work.scales == "block"
-    kernel = Kernel("trtllm-experts", gpu.arch.gemm, block_scaled, cluster=(1, 2), band=1)
+    block_scaled = _is_block_scaled(work, gpu)
+    kernel = Kernel(
+        "trtllm-experts" + "-block-scaled" * block_scaled, gpu.arch.gemm, block_scaled, cluster=(1, 2), band=1
+    )
     yield _layer(work, gpu, choice, *_products(work, gpu, kernel, Tile(rows, 128)), fused=not block_scaled)
 
 
-def ogs_plans(work: Experts, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
+def triton_kernels_plans(work: Experts, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
     """Triton's own `matmul_ogs`, for MXFP4 weights."""
     rows = min(128, max(16, next_power_of_two(math.ceil(_mean_rows(work)))))
     kernel = Kernel("triton-kernels", _library(gpu), block_k=128, threads=256)
@@ -75,47 +73,53 @@ def _shipped_tiles(work: Experts, gpu: Gpu, choice: KernelChoice) -> str:
     return "tuned" if any(layer.covers(experts, work.inter, gpu) for layer in shipped) else "sglang"
 
 
+def _is_block_scaled(work: Experts, gpu: Gpu) -> bool:
+    """Weights that are widened get their scales then."""
+    return work.scales == "block" and work.dtype == "fp8" and gpu.fp8_speedup > 0
+
+
 def _mean_rows(work: Experts) -> float:
     return work.tokens * work.topk / work.experts
 
 
 def _tuned(work: Experts, gpu: Gpu) -> tuple[Kernel, Tile]:
     """Both GEMMs use one tile, since the sort pads each expert's rows to its height."""
-    twice = promotes(work.dtype, gpu) or work.scales == "block"
-    shape = (
-        round(work.touched),
-        math.ceil(work.rows / work.touched),
-        2 * work.inter,
-        ceil_div(work.hidden, 64),
-    )
+    block_scaled = _is_block_scaled(work, gpu)
+    twice = block_scaled or promotes(work.dtype, gpu)
+    touched = work.touched
+    shape = round(touched), math.ceil(work.rows / touched), 2 * work.inter, ceil_div(work.hidden, 64)
     tile = choose_tile(_library(gpu), gpu.sms, largest_tile(twice, gpu), *shape)
-    block_k = depth(work.dtype) * (
-        2 if tile.block_m <= 32 and gpu.has("cuda") else 1
-    )  # short tiles get deep steps
-    return Kernel("experts", _library(gpu), twice, block_k), tile
+    deep = tile.block_m <= 32 and gpu.has("cuda")  # the tuners give short tiles deep steps
+    family = "experts-block-scaled" if block_scaled else "experts"
+    return Kernel(family, _library(gpu), twice, depth(work.dtype) * (2 if deep else 1)), tile
 
 
 def _vllm_fallback(work: Experts, gpu: Gpu) -> tuple[Kernel, Tile]:
+    """What vLLM runs where it has no tuned tiles. They are close enough to stand for the tuned ones too."""
     tokens = work.tokens
-    if work.scales == "block":
+    if _is_block_scaled(work, gpu):
         return _block_scaled(16 if tokens <= 64 else 64, gpu)
     rows = 16 if tokens <= 32 else 32 if tokens <= 96 else 64 if tokens <= 512 else 128
     tile, threads = Tile(rows, 64 if tokens <= 64 else 128), 128 if tokens <= 128 else 256
     block_k = 128 if work.dtype == "fp8" or tokens <= 64 else 64
     regs = tile.block_m * tile.block_n // threads + 48
-    return Kernel("experts", _library(gpu), False, block_k, 3, threads, regs), tile
+    return Kernel("experts", _library(gpu), block_k=block_k, stages=3, threads=threads, regs=regs), tile
 
 
 def _sglang_fallback(work: Experts, gpu: Gpu) -> tuple[Kernel, Tile]:
-    if work.scales == "block":
+    if _is_block_scaled(work, gpu):
         return _block_scaled(64, gpu)
     if work.tokens <= work.experts:
-        return Kernel("experts", _library(gpu), block_k=64), Tile(16, 32)
+        return Kernel("experts-small", _library(gpu), block_k=64), Tile(16, 32)
     return Kernel("experts-untuned", _library(gpu), block_k=32, stages=3, band=8), Tile(64, 64)
 
 
 def _block_scaled(rows: int, gpu: Gpu) -> tuple[Kernel, Tile]:
-    return Kernel("experts", _library(gpu), True, 128, 3, 128, 100 if rows == 16 else 236), Tile(rows, 128)
+    regs = 100 if rows == 16 else 236  # as compiled for Hopper
+    kernel = Kernel(
+        "experts-block-scaled", _library(gpu), promotes=True, block_k=128, stages=3, threads=128, regs=regs
+    )
+    return kernel, Tile(rows, 128)
 
 
 @lru_cache(maxsize=64)
@@ -133,26 +137,26 @@ def _layer(
     work: Experts, gpu: Gpu, choice: KernelChoice, up: Launch, down: Launch, fused: bool = False
 ) -> Plan:
     """With `fused`, the first GEMM applies the activation, and quantises its results, as it writes them."""
-    tokens, hidden, inter, rows, size = (
-        work.tokens,
-        work.hidden,
-        work.inter,
-        work.rows,
-        output_bytes(work.dtype),
-    )
-    sort = Elementwise("route and sort", tokens, size * tokens * work.experts, 8 * rows)
-    total = Elementwise("weighted sum", tokens, size * rows * hidden, size * min(tokens, rows) * hidden)
-    before: Plan = ()
-    between: Plan = ()
+    tokens, hidden, inter, rows = work.tokens, work.hidden, work.inter, work.rows
+    size, between = output_bytes(work.dtype), []
     if fused:
         *read, result = up.operands
         up = up.on(up.blocks, (*read, result._replace(bytes=down.operands[0].bytes)))
     else:
-        between = (
-            helper_pass(Elementwise("activation", tokens, size * rows * 2 * inter, size * rows * inter)),
+        between.append(
+            helper_pass(Elementwise("activation", tokens, size * rows * 2 * inter, size * rows * inter))
         )
-    if quantiser := engines.quantiser(work, gpu, choice):
-        dtype = work.sized_dtypes[0]
-        before = quantisation(quantiser, tokens, hidden, dtype, gpu)
-        between += () if fused else quantisation(quantiser, math.ceil(rows), inter, dtype, gpu, fresh=True)
-    return helper_pass(sort, "experts-sort"), *before, up, *between, down, helper_pass(total)
+        if quantiser := engines.quantiser(work, gpu, choice):
+            between += quantisation(quantiser, math.ceil(rows), inter, work.sized_dtypes[0], gpu, fresh=True)
+    total = Elementwise("weighted sum", tokens, size * rows * hidden, size * min(tokens, rows) * hidden)
+    return _sort(work), *_quantised_input(work, gpu, choice), up, *between, down, helper_pass(total)
+
+
+def _sort(work: Experts) -> Launch:
+    logit_bytes = output_bytes(work.dtype) * work.tokens * work.experts
+    return helper_pass(Elementwise("route and sort", work.tokens, logit_bytes, 8 * work.rows), "experts-sort")
+
+
+def _quantised_input(work: Experts, gpu: Gpu, choice: KernelChoice) -> Plan:
+    quantiser = engines.quantiser(work, gpu, choice)
+    return quantisation(quantiser, work.tokens, work.hidden, work.sized_dtypes[0], gpu) if quantiser else ()

@@ -25,7 +25,6 @@ HOST_TIMED_FLOOR_US = 300  # llmcompass times from the host, which adds about 30
 GEMM_QUIRKS = {
     "aic-vllm": "weights never set, so less power drawn",
     "vidur": "dummy weights",
-    "aiter-tuned": "best of a search",
 }
 
 
@@ -55,7 +54,8 @@ def _gemm(row: Row, gpu: Gpu) -> Iterator[Case]:
         if source == "aic-sglang":  # the vLLM of these rows is older than its file, and quantised more slowly
             row = row.with_arguments(engine="sglang")
     if source == "aiter-tuned" and dtype == "fp8":
-        quirk, row = None, row.with_arguments(scales="block")
+        row = row.with_arguments(scales="block")
+        quirk = "best of a search" if gpu.name == "mi325x" else None
     if source.endswith("wvspltk"):
         row = row.with_arguments(impl="skinny")
     weight_bytes = n * k * ELEMENT_BYTES[row.arguments.get("weight_dtype", dtype)]
@@ -69,6 +69,8 @@ def _gemm(row: Row, gpu: Gpu) -> Iterator[Case]:
 
 def _experts(row: Row, gpu: Gpu) -> Iterator[Case]:
     source = row.cells["source"]
+    if source.startswith("aiter-tuned") and row.arguments["dtype"] == "fp8":
+        row = row.with_arguments(scales="block")
     layer = " ".join(str(row.arguments[name]) for name in ("hidden", "inter", "experts", "tp"))
     types = "" if source in ("aic-sglang", "aiter-tuned") else f" {product_types(row.arguments)}"
     case = published_case(row, gpu, f"MoE{types}, {source}", fold=layer)

@@ -42,7 +42,7 @@ def scaled_mm(scales: str | None, x: Tensor, weight: Tensor) -> Call:
         of_weight = _ones(x, n // GROUP, round_up(k // GROUP, 4))[:, : k // GROUP].T
     else:
         of_x, of_weight = _ones(x, m, 1), _ones(x, 1, n)
-    return lambda: torch.scaled_mm(x, weight.T, of_x, of_weight, out_dtype=torch.bfloat16)
+    return lambda: torch._scaled_mm(x, weight.T, of_x, of_weight, out_dtype=torch.bfloat16)
 
 
 def cutlass(dtype: str, scales: str | None, x: Tensor, weight: Tensor) -> Call:

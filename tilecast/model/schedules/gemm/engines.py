@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tilecast.errors import MAX_SIZE, InputError
+from tilecast.errors import InputError
 from tilecast.hw_profiles import Engine, Gpu
 from tilecast.hw_profiles.engine import Product
 from tilecast.model.dtypes import ELEMENT_BYTES, base_dtype, has_tensor_cores, usual_scales
@@ -25,7 +25,6 @@ class Takes(NamedTuple):
     dtypes: tuple[str, ...]
     weight_dtypes: tuple[str, ...] = ()
     scales: tuple[str, ...] = ()
-    most_rows: int = MAX_SIZE
 
 
 TAKES = {
@@ -35,36 +34,43 @@ TAKES = {
     "marlin": Takes(WIDE, QUANTISED),
     "trtllm": Takes((*WIDE, "int8"), QUANTISED),
     "triton-kernels": Takes(WIDE, ("fp4",), ("mxfp4",)),
-    "skinny": Takes((*WIDE, "fp8"), most_rows=5),
+    "trtllm-gen": Takes(("bf16", "fp8", "fp4"), ("bf16", "fp8", "fp4")),
+    "skinny": Takes((*WIDE, "fp8")),
 }
 
 
+@lru_cache(maxsize=256)
 def activation_dtype(dtype: str, gpu: Gpu) -> str:
     """An engine leaves the activations in 16 bits on a GPU that cannot multiply their narrow type."""
     return dtype if dtype == "fp32" or has_tensor_cores(gpu, dtype) else "bf16"
 
 
-def as_engine_runs(work: Gemm | Experts, gpu: Gpu) -> tuple[str, str, str | None]:
-    """The activations' type, the weights' and their scales."""
-    return _types(work.dtype, work.weight_dtype, work.scales, gpu)
-
-
 def rule_for(work: Gemm | Experts, gpu: Gpu, choice: KernelChoice) -> Product:
     """The first of the engine's rules that matches."""
-    dense = isinstance(work, Gemm)
-    if not choice.engine or (isinstance(work, Gemm) and work.batch > 1):  # batches are torch's own
+    if not choice.engine:
         return VENDORS
-    rows = work.m if isinstance(work, Gemm) else work.tokens
-    types = work.dtype, work.weight_dtype, work.scales
-    for rule in _rules(choice.engine, dense, choice.in_model_graph, gpu, *types):
+    if isinstance(work, Experts):
+        dense, rows = False, work.tokens
+    elif work.batch == 1:
+        dense, rows = True, work.m
+    else:  # batches are torch's own
+        return VENDORS
+    for rule in _rules(
+        choice.engine, dense, choice.in_model_graph, gpu, work.dtype, work.weight_dtype, work.scales
+    ):
         if rows <= rule.max_rows:
             return rule
     return VENDORS
 
 
-def _require_types(impl: str, work: Gemm | Experts, gpu: Gpu) -> None:
-    takes = TAKES[impl]
-    dtype, weight_dtype, scales = as_engine_runs(work, gpu)
+def is_plain(work: Gemm, gpu: Gpu, choice: KernelChoice) -> bool:
+    """Whether the vendor's library is all that runs."""
+    return not choice.impl and work.dtype in WIDE and rule_for(work, gpu, choice) is VENDORS
+
+
+@lru_cache(maxsize=256)
+def _require_types(impl: str, gpu: Gpu, *types: Any) -> None:
+    takes, (dtype, weight_dtype, scales) = TAKES[impl], _types(gpu, *types)
     if dtype not in takes.dtypes:
         raise InputError(
             f"`impl` {impl} needs a `dtype` of {' or '.join(takes.dtypes)} that {gpu.name} multiplies"
@@ -73,8 +79,6 @@ def _require_types(impl: str, work: Gemm | Experts, gpu: Gpu) -> None:
         raise InputError(f"`impl` {impl} needs a `weight_dtype` of {' or '.join(allowed)}")
     if takes.scales and scales not in takes.scales:
         raise InputError(f"`impl` {impl} needs `scales` of {' or '.join(takes.scales)}")
-    if isinstance(work, Gemm) and work.m > takes.most_rows:
-        raise InputError(f"`impl` {impl} takes an `m` of at most {takes.most_rows}")
 
 
 def whole_call(
@@ -82,7 +86,7 @@ def whole_call(
 ) -> Iterable[Plan]:
     """The kernel's plans. An engine's linear layer first quantises its input, if it is to be narrow."""
     if impl in TAKES:
-        _require_types(impl, work, gpu)
+        _require_types(impl, gpu, work.dtype, work.weight_dtype, work.scales)
     elif not choice.engine:
         return plans(work, gpu, choice)
     if (dtype := activation_dtype(work.dtype, gpu)) != work.dtype:
@@ -103,11 +107,15 @@ def quantiser(work: Gemm | Experts, gpu: Gpu, choice: KernelChoice) -> str | Non
     # A GEMM that is asked for by name runs outside the engine's compiler, with its library's own quantiser.
     if rule.quantiser and not (rule.quantiser == "inductor" and choice.impl):
         return rule.quantiser
-    return "per-token" if as_engine_runs(work, gpu)[2] in ("tensor", "channel") else "streamed"
+    return (
+        "per-token"
+        if (work.scales or usual_scales(work.weight_dtype)) in ("tensor", "channel")
+        else "streamed"
+    )
 
 
-@lru_cache(maxsize=256)
-def _types(dtype: str, weight_dtype: str, scales: str | None, gpu: Gpu) -> tuple[str, str, str | None]:
+def _types(gpu: Gpu, dtype: str, weight_dtype: str, scales: str | None) -> tuple[str, str, str | None]:
+    """The activations' type, the weights' and their scales, as an engine runs them."""
     return (
         base_dtype(activation_dtype(dtype, gpu)),
         base_dtype(weight_dtype),
@@ -116,8 +124,8 @@ def _types(dtype: str, weight_dtype: str, scales: str | None, gpu: Gpu) -> tuple
 
 
 @lru_cache(maxsize=256)
-def _rules(engine: Engine, dense: bool, in_model: bool, gpu: Gpu, *types: str) -> list[Product]:
-    dtype, weight_dtype, scales = _types(*types, gpu)
+def _rules(engine: Engine, dense: bool, in_model: bool, gpu: Gpu, *types: Any) -> list[Product]:
+    dtype, weight_dtype, scales = _types(gpu, *types)
     return [
         rule
         for rule in (engine.products.gemms if dense else engine.products.experts)

@@ -53,7 +53,8 @@ def _variant(gpu: Gpu, dtype: str, weight_dtype: str, block_scaled: bool) -> tup
     if promotes(dtype, gpu):
         kernel = Kernel("gemm-fp8", gpu.arch.gemm, promotes=True)
     elif block_scaled and dtype == "fp8" and not gpu.has("tcgen05"):  # the CUDA cores apply the scales
-        kernel = Kernel("gemm-block-scaled", gpu.arch.gemm, promotes=True)
+        few_tiles = gpu.arch.gemm._replace(granule=0)  # CK's sides are powers of two
+        kernel = Kernel("gemm-block-scaled", few_tiles, promotes=True)
     else:
         kernel = Kernel("gemm", gpu.arch.gemm)
     return kernel, depth(dtype), largest_tile(kernel.promotes, gpu)

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from tilecast.hw_profiles import Gpu
-from tilecast.model.launch import Plan, ceil_div, round_up
+from tilecast.model.launch import Plan, Sharing, ceil_div, round_up
 from tilecast.model.schedules.choice import KernelChoice
+from tilecast.model.schedules.gemm.engines import rule_for
 from tilecast.model.schedules.gemm.product import Grouped, Kernel, product
 from tilecast.model.schedules.gemm.tiles import Tile
 from tilecast.model.workloads import Gemm
@@ -27,19 +28,27 @@ BLACKWELL_TILES = (
 )
 NARROW_WEIGHT = 1280  # up to this n, the shortest tile serves 64 rows, to fill more SMs
 TALL_ROWS, TALL_K = 8192, 6144  # from these on, an fp8 tile has twice the rows
-FP4_TILE = (ANY, Tile(128, 128), 256, (2, 2))
+FP4_TILE = (ANY, Tile(128, 128), 256, (1, 2))
 
 
 def cutlass_plans(work: Gemm, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
     """CUTLASS, which applies a tensor's or a channel's scales at the end, and has no second accumulator."""
     family, (_, tile, block_k, cluster) = _cutlass_kernel(work, gpu)
-    m_tiles = ceil_div(work.m, tile.block_m)
-    # With no swizzle, the tiles run along the shorter side of the result.
-    band = ANY if m_tiles < ceil_div(work.n, tile.block_n) else 1
-    kernel = Kernel(family, gpu.arch.gemm, block_k=block_k, cluster=cluster, band=band, fixed_tiles=True)
+    if tile.block_m >= 128:
+        block_k = rule_for(work, gpu, choice).block_k or block_k
     # A cluster is launched whole, even if one of its tiles lies beyond the last row.
-    row_tiles = work.batch * (round_up(m_tiles, cluster[0]) if family == "cutlass" else m_tiles)
-    yield (product("GEMM", kernel, Grouped.of(work, tile.block_m)._replace(row_tiles=row_tiles), tile, gpu),)
+    m_tiles, n_tiles = round_up(ceil_div(work.m, tile.block_m), cluster[0]), ceil_div(work.n, tile.block_n)
+    shape = Grouped.of(work, tile.block_m)._replace(row_tiles=work.batch * m_tiles)
+    # With no swizzle, a wave spans the shorter side of the result, and walks K in step.
+    band = ANY if m_tiles < n_tiles else max(1, gpu.sms // n_tiles)
+    kernel = Kernel(family, gpu.arch.gemm, block_k=block_k, cluster=cluster, band=band, fixed_tiles=True)
+    launch = product("GEMM", kernel, shape, tile, gpu)
+    if 1 < m_tiles < n_tiles:
+        activations, *others = launch.operands
+        columns = min(n_tiles, max(1, gpu.sms / m_tiles))
+        sharing = Sharing(columns, m_tiles, n_tiles / columns, True)
+        launch = launch.on(launch.blocks, (activations._replace(sharing=sharing), *others))
+    yield (launch,)
 
 
 def _cutlass_kernel(work: Gemm, gpu: Gpu) -> tuple[str, tuple[float, Tile, int, tuple[int, int]]]:

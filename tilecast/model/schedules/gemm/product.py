@@ -31,8 +31,9 @@ class Grouped(NamedTuple):
 
     @classmethod
     def of(cls, work: Gemm, block_m: int) -> "Grouped":
-        m, n, k, batch = work.m, work.n, work.k, work.batch
-        return cls(batch, batch * m, batch * ceil_div(m, block_m), n, k, *work.sized_dtypes)
+        m, n, k, dtype, weight_dtype, batch, scales = work
+        dtypes = work.sized_dtypes if scales else (dtype, weight_dtype)
+        return cls._make((batch, batch * m, batch * -(-m // block_m), n, k, *dtypes))
 
     @classmethod
     def of_experts(cls, work: Experts, block_m: int) -> tuple["Grouped", "Grouped"]:
@@ -131,10 +132,14 @@ def _block(
     stage_bytes = math.ceil(block_k * slice_bytes)
     stages = max(1, min(kernel.stages or library.max_stages, room // stage_bytes))
 
+    # On Blackwell two SMs can multiply as one, and then each reads only half of the weights' tile.
+    halved = gpu.has("tcgen05") and kernel.cluster and kernel.cluster[0] > 1
     step = Work(
         tensor_flops=2.0 * area * block_k,
         vector_flops=WIDEN_FLOPS * block_n * block_k * widened + 2.0 * area * kernel.promotes,
-        sram_bytes=_sram_reads(tile, library) * block_k * ELEMENT_BYTES[dtype],
+        sram_bytes=(block_m + block_n / 2 if halved else _sram_reads(tile, library))
+        * block_k
+        * ELEMENT_BYTES[dtype],
     )
     prologue_epilogue = Work(sram_bytes=2 * 4 * area)  # the fp32 results pass through on their way out
     # Tiles run in bands, so that those in flight on one L2 form a square and share the most.

@@ -36,9 +36,11 @@ def choose_tile(library: GemmLibrary, sms: int, largest: int, batch: int, m: int
     candidates = _candidates(
         library, sms, largest, batch, round_up(m, library.granule or LEAST_SIDE), n, steps
     )
+    best, least = candidates[0][1], inf
+    if len(candidates) == 1:
+        return best
     streaming = batch * (m + n) * steps * ROW_STREAM / sms
     each_split = EACH_SPLIT + batch * m * n * 8 / STEP_BYTES * ROW_STREAM / sms  # fp32, written and read
-    best, least = candidates[0][1], inf
     for work, tile in candidates:
         clocks = larger(work, streaming) + UNHIDDEN * work
         clocks += SPLITTING + tile.splits * each_split if tile.splits > 1 else 0
