@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from tilecast.model.estimate import Estimate
     from tilecast.model.llm import Memory, Model, Step, decode, load_model, memory, model_names, prefill
     from tilecast.model.timing.occupancy import CannotLaunchError, Occupancy
-    from tilecast.serving import Comparison, Generation, compare, generate
+    from tilecast.serving import Comparison, Generation, Simulation, compare, generate, simulate
     from tilecast.tables.answers import sweep
     from tilecast.tables.profiles import diagnose
 else:
@@ -50,6 +50,7 @@ __all__ = [
     "Memory",
     "Model",
     "Occupancy",
+    "Simulation",
     "Step",
     "attention",
     "collective",
@@ -67,6 +68,7 @@ __all__ = [
     "model_names",
     "occupancy",
     "prefill",
+    "simulate",
     "sweep",
     "triton_perf_model",
 ]

@@ -82,11 +82,19 @@ class KernelConstants(Table):
 
 
 class HostCosts(Table):
-    """Time that an engine's host keeps the GPU waiting, beyond the GPU's own launch gap."""
+    """An engine's host. The GPU waits for the first three, beyond its own launch gap; the rest overlap it."""
 
     layer_us: float | None = _within(0, 120, "in a step, for each layer", None, 10)
     sequence_us: float | None = _within(0, 120, "in a step, for each sequence", None, 20)
     graph_launch_us: float | None = _within(0, 120, "launching a lone attention call's graph", None, 2)
+    step_us: float | None = _within(0, 5e4, "scheduling a step and preparing its inputs", None, 1500)
+    schedule_us: float | None = _within(0, 1e3, "the same, for each of its sequences", None, 10)
+    piecewise_layer_us: float | None = _within(0, 5e3, "a layer's graph, and attention outside it", None, 300)
+    eager_launch_us: float | None = _within(0, 1e3, "launching one kernel with no graph", None, 50)
+    eager_experts_us: float | None = _within(0, 1e4, "dispatching an expert layer with no graph", None, 500)
+    request_us: float | None = _within(0, 1e5, "the front end's work on each request", None, 1000)
+    prompt_token_us: float | None = _within(0, 100, "the same for each prompt token, in and out", None, 1)
+    transit_us: float | None = _within(0, 1e5, "a request's trips between processes", None, 3000)
 
 
 class Accuracy(Table):

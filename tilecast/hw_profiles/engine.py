@@ -122,11 +122,28 @@ class Products(Table):
     ] = ()  # the others get SGLang's small tiles. With none, all are tuned.
 
 
+class Scheduler(Table):
+    runs_ahead: bool = True  # it prepares a step while the GPU runs the one before
+    mixes_phases: bool = True  # else a step with prompts has no decodes
+    graph_tokens: Count = Field(512, ge=0)  # the largest step that is captured in a graph
+    piecewise: bool = True  # steps with prompts are captured too, in pieces between the attention calls
+    cache_page_size: Count = Field(16, gt=0)  # tokens that it allocates, and finds again, together
+
+
 class Host(Table):
     checked_on: tuple[str, ...] = ()  # GPUs whose published requests check these costs
     layer_us: Costs
     sequence_us: Costs
     graph_launch_us: Costs
+    # Those that a file leaves out are vLLM's.
+    step_us: Costs = Field(default_factory=dict)
+    schedule_us: Costs = Field(default_factory=dict)
+    piecewise_layer_us: Costs = Field(default_factory=dict)
+    eager_launch_us: Costs = Field(default_factory=dict)
+    eager_experts_us: Costs = Field(default_factory=dict)
+    request_us: Costs = Field(default_factory=dict)
+    prompt_token_us: Costs = Field(default_factory=dict)
+    transit_us: Costs = Field(default_factory=dict)
 
     @field_validator(*HostCosts.model_fields)
     @classmethod
@@ -146,6 +163,7 @@ class Engine(Table):
     products: Products = Field(default_factory=Products)
     memory: EngineMemory
     layouts: Layouts = Field(default_factory=Layouts)
+    scheduler: Scheduler = Field(default_factory=Scheduler)
     host: Host
 
     @field_validator("budgets")
@@ -174,7 +192,7 @@ class Engine(Table):
         """One of HostCosts. What a GPU's file measured for this engine comes first."""
         if (measured := getattr(gpu.host.get(self.name), cost, None)) is not None:
             return float(measured)
-        costs: dict[str, float] = getattr(self.host, cost)
+        costs: dict[str, float] = getattr(self.host, cost) or getattr(builtin_engine("vllm").host, cost)
         return costs[gpu.arch.nearest(costs)]
 
 

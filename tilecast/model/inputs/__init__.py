@@ -112,6 +112,23 @@ INPUTS = {
         Input("acceptance", "The chance that a drafted token is accepted.", form=NUMBER, zero=True, most=1),
     ),
     **_section(
+        "Traffic",
+        Input("trace", "A file of requests: our table, or an Azure or Mooncake trace.", form=forms.FILE),
+        Input("rate", "Requests per second, arriving at random. A trace is rescaled to it.", form=NUMBER),
+        Input("concurrency", "Clients that each send their next request when their last one ends."),
+        Input("requests", "Requests to simulate.", auto="all of a trace, or 1,000, or 4 per client"),
+        Input("seed", "Of the random lengths, arrivals and accepted drafts.", 0, zero=True),
+        _tokens("prefix_len", "The first tokens of each prompt, which are a shared prefix.", 0, zero=True),
+        Input("prefixes", "Different prefixes, of which each request takes one at random.", 1),
+    ),
+    **_section(
+        "Fleet",
+        Input("max_seqs", "Sequences that a replica runs at once.", auto="the engine's"),
+        Input("replicas", "Copies of the server, behind a balancer.", 1),
+        Input("prefill_replicas", "Workers that only prefill. The replicas then only decode.", 0, zero=True),
+        Input("prefill_tp", "Tensor-parallel GPUs of a prefill worker.", auto="the replicas' layout"),
+    ),
+    **_section(
         "Targets and prices",
         Input("max_ttft_ms", "The longest time to first token (TTFT).", form=NUMBER, unit="ms"),
         Input("max_tpot_ms", "The longest time per output token (TPOT).", form=NUMBER, unit="ms"),

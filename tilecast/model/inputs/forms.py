@@ -51,6 +51,7 @@ SOURCE = Form("MODEL", str, convert=lambda loaded: loaded)  # a name, a path or 
 DTYPE = Form("TYPE", parse_dtype, choices=ELEMENT_BYTES)
 ENGINE = Form("ENGINE", lambda text: str(load_engine(text) or "none"), (Engine,))
 GPU = Form("GPU", load_gpu, (Gpu,), lambda gpu: load_gpu(gpu if isinstance(gpu, Path) else str(gpu)))
+FILE = Form("FILE", str)
 LENGTHS = Form("LENGTHS", ranges.parse_lengths, convert=_lengths)
 MASK = Form("FILE", parse_block_mask, (BlockMask,), block_mask_of)
 PRICES = Form("GPU=DOLLARS,...", ranges.parse_prices, convert=_prices)

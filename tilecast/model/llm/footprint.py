@@ -125,6 +125,15 @@ class Memory(Result):
 
         return tuple(fixes(self))
 
+    @property
+    def pool_bytes(self) -> int:
+        """What the sequences of a running server share: the cache's space, and their state's."""
+        return self._room_bytes - self._state_pool_bytes - self._cache.step_bytes(self.context)
+
+    def sequence_bytes(self, context: int) -> int:
+        """What one sequence takes of that."""
+        return self._sequence_kv_bytes(context) + (0 if self._state_pool_bytes else self._cache.state_bytes)
+
     def fits_on(self, deployment: Deployment) -> bool:
         """A measured weight size is scaled as our own count is."""
         if measured := self.deployment.weight_bytes:

@@ -41,7 +41,7 @@ def forward_calls(deployment: Deployment, parts: Parts) -> Iterator[tuple[int, I
             yield kind.layers, _mixture(deployment, kind, own_tokens, count_tokens(parts))
     if deployment.pp > 1:
         yield from _between_stages(deployment, own_tokens * model.hidden * (1 + model.streams))
-    yield 1, _head(deployment, sum([part.sampled for part in tp_group]))
+    yield 1, head_calls(deployment, sum([part.sampled for part in tp_group]))
     if engine := deployment.engine:
         sequences = sum([part.batch for part in own])
         yield layers, [Call(f"{engine} fixed cost a layer", "engine", HostWork(engine, "layer_us"))]
@@ -133,7 +133,7 @@ def _between_stages(deployment: Deployment, values: int) -> Iterator[tuple[int, 
         yield crossings, exchange(deployment, "all-gather", "allgather", tp, values)
 
 
-def _head(deployment: Deployment, rows: int) -> Calls:
+def head_calls(deployment: Deployment, rows: int) -> Calls:
     model, tp = deployment.model, deployment.tp
     yield Call("last norm", "elementwise", _add_and_norm(deployment, rows))
     stored = deployment.head_format

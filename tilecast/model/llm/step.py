@@ -142,7 +142,7 @@ class Step(Result, Sustainable):
 def time_step(deployment: Deployment, *parts: Part, in_a_row: float = 1) -> Step:
     """One of `in_a_row` like steps: the power limit acts on the whole stretch."""
     gpu = deployment.gpu
-    estimate_of = _estimator(gpu, deployment.impl, deployment.engine)
+    estimate_of = estimator(gpu, deployment.impl, deployment.engine)
     counts: dict[tuple[str, Group, Workload, bool], int] = defaultdict(int)
     for times, its_calls in forward_calls(deployment, parts):
         for name, group, work, repeats, stand_in in its_calls:
@@ -162,7 +162,7 @@ def _load_of(calls: Iterable[tuple[str, Group, int, Estimate, float]]) -> Load:
 
 
 @lru_cache(maxsize=8)
-def _estimator(gpu: Gpu, impl: str | None, engine: Engine | None) -> Callable[..., Estimate]:
+def estimator(gpu: Gpu, impl: str | None, engine: Engine | None) -> Callable[..., Estimate]:
     choices = _choices(impl, engine)
 
     @lru_cache(maxsize=1024)  # steps share most of their calls

@@ -1,0 +1,72 @@
+"""What an engine's host does beside the GPU: it takes requests in, and schedules and launches each step."""
+
+from typing import NamedTuple
+
+from tilecast.hw_profiles.engine import Scheduler
+from tilecast.model.launch import ceil_div, round_up
+from tilecast.model.llm.deployment import Deployment
+from tilecast.model.llm.operations import count_tokens, fullest_share
+from tilecast.model.llm.step import Step
+
+
+class Host(NamedTuple):
+    """One deployment's costs. Those that the GPU always waits for are in a step's own time instead."""
+
+    scheduler: Scheduler
+    layers: int  # of one pipeline stage, since each stage has a process of its own
+    expert_layers: float
+    stage_share: float
+    step_us: float = 0.0
+    schedule_us: float = 0.0
+    piecewise_layer_us: float = 0.0
+    eager_launch_us: float = 0.0
+    eager_experts_us: float = 0.0
+    request_us: float = 0.0
+    prompt_token_us: float = 0.0
+    transit_us: float = 0.0
+
+    @classmethod
+    def of(cls, deployment: Deployment) -> "Host":
+        model, engine, share = deployment.model, deployment.engine, deployment.stage_share
+        shape = ceil_div(model.layers, deployment.pp), share * sum(moe.layers for moe in model.mixtures), share
+        if not engine:
+            return cls(Scheduler(runs_ahead=False, graph_tokens=0), *shape)
+        costs = {name: engine.host_us(deployment.gpu, name) for name in cls._field_defaults}
+        return cls(engine.scheduler, *shape, **costs)
+
+    def in_graph(self, tokens: int, prompts: bool) -> bool:
+        return tokens <= self.scheduler.graph_tokens and (self.scheduler.piecewise or not prompts)
+
+    def padded(self, tokens: int, prompts: bool = False) -> int:
+        """Graphs are captured for 1, 2 and 4 tokens, then for every 8 up to 256, and then for every 16."""
+        if tokens <= 2 or not self.in_graph(tokens, prompts):
+            return tokens
+        return round_up(tokens, 4 if tokens <= 4 else 8 if tokens <= 256 else 16)
+
+    def prepare_us(self, sequences: int) -> float:
+        """Before a step's first kernel."""
+        return self.step_us + sequences * self.schedule_us
+
+    def launch_us(self, tokens: int, prompts: bool, launches: float) -> float:
+        """From its first kernel to its last. Attention over prompts cannot be captured, so it cuts the graph."""
+        if self.in_graph(tokens, prompts):
+            return self.layers * self.piecewise_layer_us if prompts else 0.0
+        return self.stage_share * launches * self.eager_launch_us + self.expert_layers * self.eager_experts_us
+
+    def busy_us(self, tokens: int, sequences: int, prompts: bool, launches: float) -> float:
+        return self.prepare_us(sequences) + self.launch_us(tokens, prompts, launches)
+
+    def paced_us(self, step: Step) -> float:
+        """From one such step to the next. Launching always overlaps the GPU; preparing does if it runs ahead."""
+        own = fullest_share(step.parts, step.deployment.attention_groups)
+        launches = sum(op.count * len(op.estimate.launches) for op in step.operations)
+        prompts = any(part.phase == "prefill" for part in step.parts)
+        prepare_us = self.prepare_us(sum(part.batch for part in own))
+        launch_us = self.launch_us(count_tokens(own), prompts, launches)
+        if self.scheduler.runs_ahead:
+            return max(step.time_us, prepare_us + launch_us)
+        return prepare_us + max(step.time_us, launch_us)
+
+    def front_us(self, input_len: int) -> float:
+        """What the front end adds to a lone request's TTFT. It reads the prompt again to start detokenising."""
+        return self.transit_us + self.request_us + 2 * input_len * self.prompt_token_us
