@@ -7,4 +7,14 @@ from tilecast.serving.requests import Serving
 from tilecast.serving.simulation import Simulation, simulate
 from tilecast.serving.speculation import Speculation
 
-__all__ = ["Choice", "Comparison", "Generation", "Serving", "Simulation", "Speculation", "compare", "generate", "simulate"]
+__all__ = [
+    "Choice",
+    "Comparison",
+    "Generation",
+    "Serving",
+    "Simulation",
+    "Speculation",
+    "compare",
+    "generate",
+    "simulate",
+]

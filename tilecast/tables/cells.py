@@ -96,7 +96,9 @@ def value_of(column: Column, cell: str, marks: Marks) -> Any:
         return _time(column, plain, marks) if column.name in SCORED else _reading(plain, marks)
     one = INPUTS[column.argument]
     if one.is_number or (column.holds_numbers and NUMBER.fullmatch(plain := plain.removeprefix("$"))):
-        return one.take(plain_number(plain, marks, whole=one.form in (forms.WHOLE, forms.BYTES)))
+        return one.take(
+            plain_number(plain, marks, whole=one.form in (forms.WHOLE, forms.LENGTH, forms.BYTES))
+        )
     return one.take(text if one.form in (forms.SOURCE, forms.MASK) else plain)
 
 

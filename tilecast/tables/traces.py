@@ -65,7 +65,9 @@ def _table(start: list[str], lines: Iterable[str], timed: bool, notes: list[str]
     rows = dialect.split_rows(chain(start[header.skipped_lines :], lines), header)
     _, titles = next(rows, (0, []))
     places = _places(titles, timed)
-    if others := [title for place, title in enumerate(titles) if place not in places.values() and title.strip()]:
+    if others := [
+        title for place, title in enumerate(titles) if place not in places.values() and title.strip()
+    ]:
         notes.append(f"columns not used: {', '.join(others)}.")
     sample = list(islice(rows, SAMPLE_ROWS))
     numeric = [place for name, place in places.items() if name != "prefix_id"]
@@ -100,7 +102,9 @@ def _table(start: list[str], lines: Iterable[str], timed: bool, notes: list[str]
             raise InputError(f"line {line}: prefix_len is a part of input_len, so it cannot be longer")
         prefix_id = cell("prefix_id", str, "") if "prefix_id" in places else "all"
         prefix = ((prefix_id, prefix_len),) if prefix_len and prefix_id else ()
-        yield Request(cell("arrival_s", seconds) if timed else 0.0, input_len, cell("output_len", length), prefix)
+        yield Request(
+            cell("arrival_s", seconds) if timed else 0.0, input_len, cell("output_len", length), prefix
+        )
 
 
 def _places(titles: list[str], timed: bool) -> dict[str, int]:

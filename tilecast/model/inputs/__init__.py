@@ -29,8 +29,10 @@ INPUTS = {
         _tokens(
             "context", "Tokens per sequence, the new ones included.", 4096, aliases="context_len seq_len"
         ),
-        _tokens("input_len", "Tokens per prompt.", 1024),
-        _tokens("output_len", "Tokens generated per prompt.", 256, aliases="output_length osl"),
+        _tokens("input_len", "Tokens per prompt.", 1024, form=forms.LENGTH),
+        _tokens(
+            "output_len", "Tokens generated per prompt.", 256, form=forms.LENGTH, aliases="output_length osl"
+        ),
         Input("q_heads", "Query heads."),
         Input("kv_heads", "KV heads.", auto="`q_heads`", aliases="num_kv_heads num_key_value_heads"),
         Input("head_dim", "Width of a query or key head."),

@@ -10,6 +10,7 @@ from tilecast.hw_profiles import Engine, Gpu, load_engine, load_gpu
 from tilecast.model.block_mask import BlockMask, block_mask_of, parse_block_mask
 from tilecast.model.dtypes import ELEMENT_BYTES, parse_dtype
 from tilecast.model.inputs import ranges, values
+from tilecast.model.inputs.lengths import parse_length
 
 AUTO = "auto"  # leaves an input to its default
 _SINGLE = str, Mapping, Gpu, Engine  # each is one value, though it can be iterated
@@ -42,6 +43,7 @@ def _prices(prices: Any) -> dict[str, float]:
 
 
 WHOLE = Form("N", values.parse_whole, (int,))
+LENGTH = Form("N", parse_length, (int,))  # a whole number, or a distribution of them
 NUMBER = Form("X", values.parse_number, (int, float))
 BYTES = Form("BYTES", values.parse_bytes, (int,), _bytes)
 GBPS = Form("RATE", values.parse_gbps)
@@ -74,7 +76,7 @@ class Input:
 
     @property
     def is_number(self) -> bool:
-        return self.form in (WHOLE, NUMBER, BYTES)
+        return self.form in (WHOLE, LENGTH, NUMBER, BYTES)
 
     def described(self, default: Any = None) -> str:
         """Its help and its default, which a call may have replaced with its own."""
@@ -97,7 +99,7 @@ class Input:
 
     def checked(self, value: Any) -> Any:
         """A typed value, unless it is outside its limits."""
-        if self.form is WHOLE:
+        if self.form is WHOLE or (self.form is LENGTH and isinstance(value, int)):
             require_sizes(1 - self.zero, **{self.name: value})
         elif self.form is NUMBER or self.form is BYTES:
             if not (0 <= value <= self.most and (value or self.zero)):

@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar, get_args
 from tilecast.errors import MAX_SIZE, InputError, named, respelled
 from tilecast.hw_profiles.reading import is_path
 from tilecast.model.inputs import ARGUMENTS, INPUTS
-from tilecast.model.inputs.forms import WHOLE
+from tilecast.model.inputs.forms import LENGTH, WHOLE
 from tilecast.model.result import Result
 
 REQUIRED = Parameter.empty
@@ -44,6 +44,8 @@ def declared(
                     value = _remembered(name, value, name in lists)  # calls in a loop repeat their words
                 elif type(value) is not int or not 0 < value <= MAX_SIZE or name not in counts:
                     value = _taken(name, value, name in lists)
+                if type(value) is str and ARGUMENTS[name].form is LENGTH and "rate" not in parameters:
+                    raise InputError(f"`{name}` must be one number here; simulate takes a distribution")
                 if value is not None:
                     arguments[name] = value
                 elif parameters[name].default is REQUIRED:

@@ -26,7 +26,9 @@ def parse_length(text: str) -> Length:
         median, sigma, most = parse_whole(fields[0]), parse_number(fields[1]), [*map(parse_whole, fields[2:])]
         if 1 <= median <= min(most, default=median) and 0 <= sigma <= MAX_SIGMA:
             return ":".join(map(str, ["lognormal", median, sigma, *most]))
-        raise InputError(f"in {text}, MEDIAN must be from 1 to MAX, and SIGMA (of the log) from 0 to {MAX_SIGMA}")
+        raise InputError(
+            f"in {text}, MEDIAN must be from 1 to MAX, and SIGMA (of the log) from 0 to {MAX_SIGMA}"
+        )
     raise InputError(f"{text[:64]!r} is not a number, uniform:LOW:HIGH or lognormal:MEDIAN:SIGMA[:MAX]")
 
 

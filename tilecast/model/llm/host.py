@@ -28,11 +28,15 @@ class Host(NamedTuple):
     @classmethod
     def of(cls, deployment: Deployment) -> "Host":
         model, engine, share = deployment.model, deployment.engine, deployment.stage_share
-        shape = ceil_div(model.layers, deployment.pp), share * sum(moe.layers for moe in model.mixtures), share
+        shape = (
+            ceil_div(model.layers, deployment.pp),
+            share * sum(moe.layers for moe in model.mixtures),
+            share,
+        )
         if not engine:
             return cls(Scheduler(runs_ahead=False, graph_tokens=0), *shape)
-        costs = {name: engine.host_us(deployment.gpu, name) for name in cls._field_defaults}
-        return cls(engine.scheduler, *shape, **costs)
+        costs = [engine.host_us(deployment.gpu, name) for name in cls._field_defaults]
+        return cls(engine.scheduler, *shape, *costs)
 
     def in_graph(self, tokens: int, prompts: bool) -> bool:
         return tokens <= self.scheduler.graph_tokens and (self.scheduler.piecewise or not prompts)
@@ -48,7 +52,7 @@ class Host(NamedTuple):
         return self.step_us + sequences * self.schedule_us
 
     def launch_us(self, tokens: int, prompts: bool, launches: float) -> float:
-        """From its first kernel to its last. Attention over prompts cannot be captured, so it cuts the graph."""
+        """From its first kernel to its last. Attention over prompts is not captured, and cuts the graph."""
         if self.in_graph(tokens, prompts):
             return self.layers * self.piecewise_layer_us if prompts else 0.0
         return self.stage_share * launches * self.eager_launch_us + self.expert_layers * self.eager_experts_us
@@ -57,7 +61,7 @@ class Host(NamedTuple):
         return self.prepare_us(sequences) + self.launch_us(tokens, prompts, launches)
 
     def paced_us(self, step: Step) -> float:
-        """From one such step to the next. Launching always overlaps the GPU; preparing does if it runs ahead."""
+        """From one such step to the next. Launching overlaps the GPU; preparing does if it runs ahead."""
         own = fullest_share(step.parts, step.deployment.attention_groups)
         launches = sum(op.count * len(op.estimate.launches) for op in step.operations)
         prompts = any(part.phase == "prefill" for part in step.parts)
@@ -68,5 +72,5 @@ class Host(NamedTuple):
         return prepare_us + max(step.time_us, launch_us)
 
     def front_us(self, input_len: int) -> float:
-        """What the front end adds to a lone request's TTFT. It reads the prompt again to start detokenising."""
+        """What the front end adds to a lone request's TTFT. It reads the prompt again to detokenise."""
         return self.transit_us + self.request_us + 2 * input_len * self.prompt_token_us

@@ -52,7 +52,9 @@ class Batch:
     """Decodes that step together. It keeps only sums, so a step takes the same time whatever their number."""
 
     def __init__(self, window: int) -> None:
-        self.members: dict[Served, tuple[int, float, float, bool]] = {}  # step joined, growths, past the window
+        self.members: dict[
+            Served, tuple[int, float, float, bool]
+        ] = {}  # step joined, growths, past the window
         self.joined: list[Served] = []  # since its last step
         self.byte_growth = 0.0  # in each step
         self.free_s = self.token_s = 0.0  # when its last step left the GPU, and when it reached the clients

@@ -31,7 +31,7 @@ class SimulateOptions(Options, TrafficOptions, total=False):
 
 @declared(engine="vllm")
 def simulate(model: ModelLike, *, gpu: GpuLike, **options: Unpack[SimulateOptions]) -> Simulation:
-    """Simulate a server under traffic, step by step: TTFT, TPOT and inter-token latency (ITL), with their tails."""
+    """Simulate a server under traffic, step by step: TTFT, TPOT and inter-token latency (ITL), with tails."""
     given: dict[str, Any] = dict(options)
     return run(read_plan(model, gpu, given), read_traffic(**_among(TrafficOptions, given)))
 
@@ -47,7 +47,9 @@ def read_plan(model: ModelLike, gpu: GpuLike, given: Mapping[str, Any]) -> Plan:
         prefill = deploy(model, gpu, **layout | (changes if "prefill_tp" in given else {}))
     elif "prefill_tp" in given:
         raise InputError("`prefill_tp` needs `prefill_replicas`, the number of workers that only prefill")
-    speculation = read_requests(**{key: given[key] for key in given.keys() & {"draft", "draft_len", "acceptance"}})
+    speculation = read_requests(
+        **{key: given[key] for key in given.keys() & {"draft", "draft_len", "acceptance"}}
+    )
     return Plan(
         deploy(model, gpu, **layout),
         given.get("chunk_size"),

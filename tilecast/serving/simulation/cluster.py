@@ -10,6 +10,7 @@ from operator import attrgetter
 from random import Random
 from typing import Any
 
+from tilecast.model.llm.transfer import transfer_us
 from tilecast.serving.simulation.batch import Served
 from tilecast.serving.simulation.log import Log
 from tilecast.serving.simulation.plan import Plan
@@ -54,7 +55,9 @@ class Cluster:
             action(time_s, *arguments)
         log = self._log
         gaps = tuple(sorted(log.gaps.items()))
-        return Simulation(self._plan, self._traffic, tuple(self._served), gaps, tuple(log.samples), log.joules)
+        return Simulation(
+            self._plan, self._traffic, tuple(self._served), gaps, tuple(log.samples), log.joules
+        )
 
     def _at(self, time_s: float, action: Callable[..., None], *arguments: Any) -> None:
         heapq.heappush(self._events, (time_s, next(self._order), action, arguments))
@@ -116,8 +119,10 @@ class Cluster:
         """Every GPU moves its own share of the cache over its own link, one request after another."""
         source.load -= 1
         target = _least_loaded(self._decoders, one)
+        link_s = (
+            transfer_us(source.replica.deployment, target.replica.deployment, one.request.input_len) / 1e6
+        )
         for worker in source, target:
-            link_s = worker.replica.transfer_s(one.request.input_len)
             self._links_s[worker] = max(time_s, self._links_s[worker]) + link_s
         end_s = max(self._links_s[source], self._links_s[target])
         one.transfer_s = end_s - time_s

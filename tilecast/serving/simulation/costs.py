@@ -112,7 +112,9 @@ class Costs:
 
         def calls(layer: Layer) -> Iterable[Call]:
             projections = deployment.weights[layer].keys() - {"KV expansion"}
-            return (call for call in attention_calls(deployment, layer, parts) if call.name not in projections)
+            return (
+                call for call in attention_calls(deployment, layer, parts) if call.name not in projections
+            )
 
         return self._sums((layer.layers, calls(layer)) for layer in deployment.model.attention)
 
@@ -129,7 +131,6 @@ class Costs:
 
 def costs_of(deployment: Deployment) -> Costs:
     """Kept from run to run. A GPU's own host costs are no part of them, so a fit of those reuses them too."""
-
 
     return _costs(replace(deployment, gpu=deployment.gpu.model_copy(update={"host": {}})))
 

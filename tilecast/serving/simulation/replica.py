@@ -12,8 +12,6 @@ from tilecast.serving.simulation.batch import Batch
 from tilecast.serving.simulation.costs import costs_of
 from tilecast.serving.simulation.plan import Plan
 
-NETWORK = 50e9
-
 
 class Replica:
     repeats = True  # like decode steps may advance together
@@ -28,7 +26,9 @@ class Replica:
         self.step_tokens = groups * self.chunk_size
         self.max_seqs = groups * min(plan.max_seqs or budget.max_seqs, max(1, self.chunk_size // self.q_len))
         # Attention's cost stops growing at a window, or at the keys that an indexer picks.
-        limits = (getattr(kind, key, 0) for kind in deployment.model.attention for key in ("window", "index_topk"))
+        limits = (
+            getattr(kind, key, 0) for kind in deployment.model.attention for key in ("window", "index_topk")
+        )
         self.window: int = max(limits, default=0)
 
         drafter = _beside(deployment, plan.draft) if isinstance(plan.draft, Model) else None
@@ -48,10 +48,6 @@ class Replica:
     def capacity(self) -> int:
         """Bytes of cache. The groups of data-parallel attention are pooled."""
         return self.memory.pool_bytes * self.deployment.attention_groups
-
-    def transfer_s(self, tokens: int) -> float:
-        """For one GPU's share of a request's cache to cross the network."""
-        return self.memory.sequence_bytes(tokens) / NETWORK
 
     def decodes(self, batch: Batch) -> list[Part]:
         return batch.parts(self.q_len)

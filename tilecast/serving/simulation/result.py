@@ -58,7 +58,7 @@ class Simulation(Result):
     itl_ms, itl_p50_ms, itl_p99_ms = _figure("itl"), _figure("itl", 50), _figure("itl", 99)
 
     def percentile(self, name: str, percent: float) -> float:
-        """Of "ttft", "tpot" or "itl", in milliseconds. The last two are 0 if no request has a second token."""
+        """Of "ttft", "tpot" or "itl", in milliseconds. The last two are 0 with no second token."""
         return self.spreads[name].percentile(percent)
 
     @cached_property

@@ -55,7 +55,7 @@ class Worker:
             self.now_s, self.asleep = max(self.now_s, time_s), False
 
     def turn(self) -> list[Served]:
-        """Launch a step if one can be, and then wait for the oldest if no more can. Returns those that end."""
+        """Launch a step, or else wait for the oldest one. Returns the requests that end."""
         if self._repeats:
             self._repeat()
         before = self.now_s, self._stages_s[-1], self._reply_s
@@ -72,7 +72,7 @@ class Worker:
         return step.ended
 
     def _launch(self) -> int | None:
-        """None if there is nothing to run. For a step of decodes alone, their shortest mean context, else 0."""
+        """None if nothing can run. For a step that may repeat, its shortest mean context; else 0."""
         replica = self.replica
         for _ in range(len(self._batches)):
             self._batches.rotate()
@@ -120,7 +120,9 @@ class Worker:
                 one.last_s = max(one.last_s, its_batch.token_s)
             else:
                 self._prefilling.remove(one)
-            self._pages.release(one, one.request, one.own_bytes, one.context - 1 if its_batch else one.computed)
+            self._pages.release(
+                one, one.request, one.own_bytes, one.context - 1 if its_batch else one.computed
+            )
             one.preemptions, one.computed, preempted = one.preemptions + 1, 0, True
             self._waiting.appendleft(one)
         return preempted
@@ -161,7 +163,7 @@ class Worker:
         return True
 
     def _decode(self, one: Served, batch: Batch, step: Launched) -> None:
-        """A prompt's last chunk gives a token. After a preemption, that stands for one of its decode steps."""
+        """A prompt's last chunk gives a token. After a preemption, that stands for a decode step."""
         if self.replica.prefills_only:
             step.prefilled.pop()
         else:
@@ -179,7 +181,7 @@ class Worker:
         batch.add(one, self._pages.own_bytes(one.request, one.end_context))
 
     def _occupy(self, prompts: list[Part], decodes: list[Part], ready_s: float) -> tuple[float, float, float]:
-        """Take the host and each stage in turn. Returns when others let it start, its end, and its GPU time."""
+        """Take the host and each stage in turn. Returns when it could start, its end, and its GPU time."""
         prepare_s, launch_s, gpu_s, self._joules = self.replica.step(prompts, decodes)
         stages_s, start_s = self._stages_s, max(self.now_s, self._stages_s[0], ready_s)
         time_s, stage_s = max(self.now_s + prepare_s, start_s), gpu_s / len(stages_s)
@@ -212,7 +214,7 @@ class Worker:
             self._log.sample(self, time_s, len(self._running), len(self._waiting), self._pages)
 
     def _plan_repeats(self, context: int, now_s: float, end_s: float, reply_s: float) -> None:
-        """Once the host, the GPU and the front end keep one pace, like steps follow until something changes."""
+        """Once the host, the GPU and the front end keep one pace, like steps follow until a change."""
         period_s, batch = self._stages_s[-1] - end_s, self._batches[0]
         if max(abs(self.now_s - now_s - period_s), abs(self._reply_s - reply_s - period_s)) < period_s / 100:
             fitting = self._pages.free / batch.byte_growth if batch.byte_growth > 1 else math.inf
