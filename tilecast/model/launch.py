@@ -90,6 +90,7 @@ class Launch(NamedTuple):
     spills: int = 0  # registers that each thread keeps in local memory
     # Set if the tiles are taken strictly in order. For each run, the tiles that read the same K and V.
     queue: tuple[float, ...] = ()
+    async_stores: bool = False  # a persistent block starts its next tile while TMA stores the last
     lookups: float = 0  # loads that a block waits for in turn before it starts, such as a length or a page
 
     def on(self, blocks: tuple[Blocks, ...], operands: tuple[Operand, ...]) -> "Launch":

@@ -61,6 +61,8 @@ def block_time(
     # Only a persistent block can load its next tile's first step under the tile before.
     first_us = load_us * (1 - 1 / launch.stages)
     stalls_us = rates.block_stall_us + launch.lookups * rates.l2_latency_us
+    store_us = block_write_bytes * rates.port_byte_us / STORE_SHARE
+    hidden_us = store_us if launch.async_stores else 0.0
     return BlockTime(
         step,
         ends,
@@ -68,9 +70,9 @@ def block_time(
         larger(pipes_us, step_read_bytes * rates.port_byte_us),
         alone_us + launch.load_waits * load_us,
         launch.step.exps * rates.masked_score_us,
-        ends.tensor + ends.softmax + ends.sram + block_write_bytes * rates.port_byte_us / STORE_SHARE,
+        ends.tensor + ends.softmax + ends.sram + store_us - hidden_us,
         stalls_us if launch.persistent else stalls_us + first_us,
-        rates.l2_latency_us + (first_us if launch.persistent else 0.0),
+        rates.l2_latency_us + hidden_us + (first_us if launch.persistent else 0.0),
         launch.long_code_share and rates.refetch_us * sqrt(launch.long_code_share),
     )
 

@@ -48,7 +48,13 @@ def forward_plans(
         step, ends = _with_extra_work(main, work, choice, tiles, gathered)
         trips = lookups(work, scheduler.build_of(choice), tiles, variant, main.block_count / gpu.sms)
         waits = PACKED_STEP_WAITS if packed and not split_kv.is_decode(work) else 0.0
-        main = main._replace(step=step, prologue_epilogue=ends, lookups=trips, load_waits=waits)
+        main = main._replace(
+            step=step,
+            prologue_epilogue=ends,
+            lookups=trips,
+            load_waits=waits,
+            async_stores=not (packed or varlen),
+        )
         if paired:
             queries, keys, *results = main.operands
             main = main.on(main.blocks, (queries, keys._replace(visits=keys.visits / 2), *results))
@@ -82,6 +88,7 @@ def _ampere_plans(work: Attention, gpu: Gpu, choice: KernelChoice, dim: int) -> 
             main = tile_queue.forward(work, family, tiles, splitting.splits, True, sections)
         else:
             main = tiled.forward(work, family, tiles, splitting.most, packed=True)
+        main = main._replace(prologue_epilogue=_with_partial_stores(main))
         yield scheduler.with_helpers(main, work, choice, splitting)
 
 
@@ -111,10 +118,14 @@ def _with_extra_work(
         if scheduler.build_of(choice).two_level_fp8:
             vector_flops += TWO_LEVEL_FLOPS * tiles.block_m * work.v_head_dim
             vector_flops += SPILL_FLOPS * fa3_tiles.two_level_spills(tiles, work.v_head_dim)
-    ends = launch.prologue_epilogue
+    ends = _with_partial_stores(launch)
     if tiles.block_m > fa3_tiles.WARPGROUP_ROWS:
         ends = ends._replace(exps=UNPAIRED_SOFTMAX * exps)
-    if launch.splits > 1:
-        values = launch.operands[-1].bytes / 4 / launch.block_count
-        ends = ends._replace(vector_flops=ends.vector_flops + PARTIAL_FLOPS * values)
     return Work(tensor_flops, vector_flops, exps, sram_bytes), ends
+
+
+def _with_partial_stores(launch: Launch) -> Work:
+    """The prologue and epilogue of a launch that may split."""
+    ends = launch.prologue_epilogue
+    values = launch.operands[-1].bytes / 4 / launch.block_count if launch.splits > 1 else 0.0
+    return ends._replace(vector_flops=ends.vector_flops + PARTIAL_FLOPS * values)

@@ -15,15 +15,15 @@ from tilecast.model.workloads import Attention
 
 # Before a block's first tile.
 DESCRIPTOR_TRIPS = 7  # TMA fetches its tensor maps
-FIRST_TRANSPOSE_TRIPS = 5  # in fp8, V passes through one more buffer
+FIRST_TRANSPOSE_TRIPS = 3  # in fp8, V passes through one more buffer
 CLUSTER_TRIPS = 8  # both blocks must be running before either loads
 # Between two tiles.
-PACKED_TRIPS = 7  # packed rows of Q and O cannot use TMA, so they do not move under the tile before
-VARLEN_TRIPS = 4  # the next tile's sequence, its place in the batch and its lengths
-TRANSPOSE_TRIPS = 3  # the warps that transpose V must gather it first
+PACKED_TRIPS = 5  # packed rows of Q and O cannot use TMA, so they do not move under the tile before
+VARLEN_TRIPS = 3  # the next tile's sequence, its place in the batch and its lengths
 GATHERED_BYTES_PER_TRIP = 11 * 1024  # a lone warpgroup has no work to do while its first keys are gathered
+TRANSPOSE_TRIPS = 3  # nor, in fp8, while V is transposed
 # In every tile.
-SPLIT_TRIPS = 4  # the sequence's own count of splits, before the loop and again after it
+SPLIT_TRIPS = 2  # the sequence's own count of splits, before the loop and again after it
 
 
 class Variant(NamedTuple):
@@ -46,17 +46,13 @@ def lookups(work: Attention, build: Fa3Build, tiles: Tiles, variant: Variant, wa
     )
     if variant.varlen:  # in all, each block walks the whole batch to find its tiles' sequences
         once += (work.batch - 1) // WARP_SEQUENCES * (WALK_TRIPS if build.sorts_batch else 1)
-    between: float = (
-        PACKED_TRIPS * variant.packed
-        + VARLEN_TRIPS * variant.varlen
-        + TRANSPOSE_TRIPS * (fp8 and variant.gathered)
-    )
-    if variant.gathered and tiles.block_m == WARPGROUP_ROWS:
-        head_bytes = work.kv_bytes / (work.batch * work.kv_heads)
-        # So few rows of Q take no time, but the keys do.
-        between += (
-            smaller(tiles.block_n * work.key_bytes, head_bytes) / GATHERED_BYTES_PER_TRIP - PACKED_TRIPS
-        )
+    between: float = PACKED_TRIPS * variant.packed
+    if (
+        variant.gathered and tiles.block_m == WARPGROUP_ROWS
+    ):  # its few rows of Q take no time, but its keys do
+        first_bytes = smaller(tiles.block_n * work.key_bytes, work.kv_bytes / (work.batch * work.kv_heads))
+        between = first_bytes / GATHERED_BYTES_PER_TRIP + TRANSPOSE_TRIPS * fp8
+    between += VARLEN_TRIPS * variant.varlen
     return (
         once / ceil(waves)
         + between * (1 - smaller(1.0, 1 / waves))

@@ -25,7 +25,7 @@ SECTIONS, VARLEN_SECTIONS = Sections(32 * 2**20), Sections(8 * 2**20, 16, within
 COMBINE_VALUES = 8 * 128  # of the output, in one block
 SPLITS_PER_TRIP = 2  # that the combine adds up, for each trip to L2
 COMBINE_TRIPS = 3  # beyond those: the log-sum-exps in and out, and the result
-VARLEN_COMBINE_TRIPS = 3  # the sequence's place, its lengths and its splits
+VARLEN_COMBINE_TRIPS = 7  # the sequence's place, its lengths and its splits
 WALK_TRIPS = 3  # for each warp's worth of sequences that a block searches for its own
 LIBRARY_BUILD = Fa3Build.model_construct()
 

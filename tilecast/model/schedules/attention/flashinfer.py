@@ -17,6 +17,7 @@ from tilecast.model.workloads import Attention, Elementwise
 
 LEAST_CHUNK = 128  # keys
 MMA_SIDE, WARPS = 16, 4
+CHUNK_TRIPS = 8  # to L2, before a block's first load: its request, tile, chunk, lengths and pages
 MERGE_VALUES = 4 * 128 * 8  # that a block of the merge has in flight: four stages of a vector a thread
 MERGE_TRIPS = 3  # to L2, beyond its loads: the row's offsets, its log-sum-exps, and the result
 WIDENING_FLOPS = 14  # for each fp8 value: integer instructions shift, mask and permute it, at half rate
@@ -58,11 +59,17 @@ def _chunked_plans(work: Attention, gpu: Gpu, choice: KernelChoice, dim: int) ->
         chunks = sum(
             run.batch * run.q_len * ceil_div(work.keys_seen(run), chunk_keys) for run in work.sequences
         )
-        main = _widened(main, work, tiles)._replace(queue=(1.0,) * len(main.blocks))
+        main = _with_lookups(_widened(main, work, tiles), gpu)._replace(queue=(1.0,) * len(main.blocks))
         yield (main,) if main.splits == 1 else (main, _merge(work, chunks / work.tokens))
     if choice.splits or choice.split_policy:
         for main, *rest in split_kv.plans(work, gpu, choice, "flashinfer", tiles, True, unsplit):
-            yield _widened(main, work, tiles), *(_merge(work, main.splits) for _ in rest)
+            merge = (_merge(work, main.splits) for _ in rest)
+            yield _with_lookups(_widened(main, work, tiles), gpu), *merge
+
+
+def _with_lookups(main: Launch, gpu: Gpu) -> Launch:
+    """Timings show their cost only where blocks share an SM; with room to spare, a launch starts early."""
+    return main._replace(lookups=CHUNK_TRIPS) if main.block_count > gpu.sms else main
 
 
 def _widened(main: Launch, work: Attention, tiles: Tiles) -> Launch:
