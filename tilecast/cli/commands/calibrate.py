@@ -117,7 +117,6 @@ def _measure(card: "Card", draft: "Draft", parent: Path, seed: int) -> list[Row]
     """Lay the card's properties and microbenchmarks over the draft, and time the library kernels."""
     from tilecast.validate.datasets.saved import SavedRuns
     from tilecast.validate.fit.solver import Constant
-    from tilecast.validate.measure.card import INSTALL
     from tilecast.validate.measure.logbook import Logbook
     from tilecast.validate.measure.product_trials import product_trials
     from tilecast.validate.measure.serving.shapes import serving_trials
@@ -142,7 +141,7 @@ def _measure(card: "Card", draft: "Draft", parent: Path, seed: int) -> list[Row]
             _note_probes(probed, draft.gpu)
             draft.set_constants({Constant((), "", k): v for k, v in probed.constants(draft.gpu).items()})
         else:
-            note(f"The microbenchmarks need numba-cuda ({INSTALL}), so only the timings are fitted.")
+            note(f"The microbenchmarks need {card.kernels_need}, so only the timings are fitted.")
     note(f"Saved the timings in {logbook.folder}; {len(logbook.skipped)} could not run")
     return SavedRuns([logbook.folder]).rows("attention", "mla", "gemm", "experts")
 

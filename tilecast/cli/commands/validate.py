@@ -97,7 +97,7 @@ def _measure(
         raise InputError(
             f"{card.name} has no profile; write one with `tilecast calibrate`, and give it as `gpu`"
         )
-    trials = read_trials(shapes, profile) if shapes else []
+    trials = read_trials(shapes, profile, card.rocm_impls) if shapes else []
     folder = folder or new_folder("validate")
     logbook = Logbook(folder, card, _named(card.profile() or profile, gpu))
     note(f"Measuring {logbook.versions}")

@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from importlib.util import find_spec
 from typing import Any
@@ -11,6 +11,7 @@ from tilecast import __version__
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu, load_gpu
 from tilecast.hw_profiles.architectures import ARCHITECTURES
+from tilecast.validate.measure import rocm
 from tilecast.validate.measure.microbenchmarks import Probed, probe
 from tilecast.validate.measure.nsight import Counters, read_counters
 from tilecast.validate.measure.power import Sustained, sustain
@@ -28,19 +29,38 @@ class NoGpuError(InputError):
 
 
 class Card:
+    rocm_impls: Mapping[str, str] = {}  # empty on CUDA
+
     def __init__(self) -> None:
         if find_spec("torch") is None:
             raise NoGpuError(f"torch is not installed ({INSTALL})")
         import torch
 
-        if not torch.cuda.is_available() or torch.version.hip:
-            raise NoGpuError("torch sees no NVIDIA GPU")
+        if not torch.cuda.is_available():
+            raise NoGpuError("torch sees no GPU")
         self.properties = torch.cuda.get_device_properties(torch.cuda.current_device())
         self.name: str = self.properties.name
-        if self.properties.major < 8:
+        if torch.version.hip:
+            if self._gfx not in rocm.ARCHITECTURES:
+                raise NoGpuError(f"{self.name} is {self._gfx}, not one of {', '.join(rocm.ARCHITECTURES)}")
+            self.rocm_impls = rocm.impls()
+        elif self.properties.major < 8:
             raise NoGpuError(f"{self.name} is older than Ampere")
-        self.has_kernels = find_spec("numba_cuda") is not None
-        self.stopwatch = Stopwatch()
+        self.has_kernels = not self.is_rocm and find_spec("numba_cuda") is not None
+        self.stopwatch = Stopwatch(eviction_bytes=rocm.EVICTION_BYTES) if self.is_rocm else Stopwatch()
+
+    @property
+    def is_rocm(self) -> bool:
+        return bool(self.rocm_impls)
+
+    @property
+    def kernels_need(self) -> str:
+        """What our own kernels lack, if the card does not have them."""
+        return "an NVIDIA GPU" if self.is_rocm else f"numba-cuda ({INSTALL})"
+
+    @property
+    def _gfx(self) -> str:
+        return str(self.properties.gcnArchName).partition(":")[0]  # features follow, as in gfx942:xnack-
 
     @property
     def versions(self) -> str:
@@ -50,11 +70,12 @@ class Card:
             (package.name or "").lower().replace("_", "-"): package.version
             for package in metadata.distributions()
         }
-        major, rest = divmod(torch.backends.cudnn.version() or 0, 10000)
+        major, rest = divmod(0 if self.is_rocm else torch.backends.cudnn.version() or 0, 10000)
         versions = {
             "torch": torch.__version__,
             "CUDA": torch.version.cuda,
-            "cuDNN": f"{major}.{rest // 100}",
+            "ROCm": torch.version.hip,
+            "cuDNN": major and f"{major}.{rest // 100}",
             "cuBLAS": installed.get("nvidia-cublas") or installed.get("nvidia-cublas-cu12"),
             **{package: installed.get(package) for package in OPTIONAL_PACKAGES},
             "tilecast": __version__,
@@ -76,6 +97,8 @@ class Card:
 
     @property
     def architecture(self) -> str:
+        if self.is_rocm:
+            return rocm.ARCHITECTURES[self._gfx]
         version = [self.properties.major, self.properties.minor]
         firsts = {name: list(one.compute_capability) for name, one in ARCHITECTURES.items()}
         return max((first, name) for name, first in firsts.items() if first <= version)[1]
@@ -83,10 +106,11 @@ class Card:
     def rated_figures(self) -> dict[str, float]:
         """What the driver reports, under a profile's names."""
         card = self.properties
-        return {
-            "sms": card.multi_processor_count,
+        sizes = {"sms": card.multi_processor_count, "hbm_capacity": card.total_memory // 2**20 * 2**20}
+        if self.is_rocm:  # its clocks and caches are not reported in the same terms
+            return sizes
+        return sizes | {
             "clock": 1e3 * card.clock_rate,
-            "hbm_capacity": card.total_memory // 2**20 * 2**20,
             "hbm_bandwidth": 2 * 1e3 * card.memory_clock_rate * card.memory_bus_width / 8,  # double data rate
             "l2_capacity": card.L2_cache_size,
             "smem_per_sm": card.shared_memory_per_multiprocessor,
@@ -107,6 +131,8 @@ class Card:
         return sustain(self.stopwatch, trial.prepare)
 
     def trace(self, trials: Sequence[Trial]) -> list[Launched]:
+        if self.is_rocm:  # its profiler does not report a launch in the same terms
+            return []
         return trace([trial.prepare for trial in trials], self.stopwatch.pool)
 
     def counters(self, trials: Sequence[Trial]) -> list[Counters]:

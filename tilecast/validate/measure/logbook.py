@@ -10,6 +10,7 @@ from typing import Any
 from tilecast.errors import InputError
 from tilecast.files import replacing, write_text
 from tilecast.tables.write import write_csv
+from tilecast.validate.measure import rocm
 from tilecast.validate.measure.card import Card
 from tilecast.validate.measure.stopwatch import Timing
 from tilecast.validate.measure.trials import Trial
@@ -40,6 +41,9 @@ class Logbook:
 
     def installed(self, trials: Sequence[Trial], note: Callable[[str], None]) -> list[Trial]:
         """Those whose library is installed. `note` hears of the other libraries."""
+        if self.card.is_rocm:
+            note(rocm.LIMITS)
+            return list(rocm.translated(trials, self.card.rocm_impls))
         missing = [name for name in dict.fromkeys(one.library for one in trials) if not self.card.has(name)]
         if missing:
             note(f"Not installed, and so not timed: {', '.join(missing)}.")

@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
 from tilecast.validate.claims.findings import claim_trials
-from tilecast.validate.measure.card import INSTALL
 from tilecast.validate.measure.checks import awkward_trials, check, verdicts
 from tilecast.validate.measure.logbook import Logbook
 from tilecast.validate.measure.power import power_trials
@@ -33,10 +32,12 @@ class Run:
     def measure(self, parts: Collection[str]) -> None:
         """`parts` are among timings, sweep, claims, power and counters."""
         card = self.logbook.card
+        if card.is_rocm and set(parts) != {"timings"}:
+            raise InputError("`sweep`, `counters`, `claims` and `power` need an NVIDIA GPU; leave them out")
         if not card.has_kernels:
             if {"sweep", "claims"} & set(parts):
-                raise InputError(f"`sweep` and `claims` run our kernels, which need numba-cuda: {INSTALL}")
-            self.note(f"Our kernels need numba-cuda ({INSTALL}), so only the libraries' are measured.")
+                raise InputError(f"`sweep` and `claims` run our kernels, which need {card.kernels_need}")
+            self.note(f"Our kernels need {card.kernels_need}, so only the libraries' are measured.")
         elif not self.shapes and set(parts) != {"power"}:
             self.note("Compiling our kernels, which takes a minute or two the first time")
             card.compile_kernels()

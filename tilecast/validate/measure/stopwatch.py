@@ -28,6 +28,8 @@ TORCH_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp8": "float8_e4m3fn"}
 def torch_dtype(dtype: str) -> Any:
     import torch
 
+    if dtype == "fp8" and torch.version.hip:  # CDNA3 has a format of its own
+        return torch.float8_e4m3fnuz
     return getattr(torch, TORCH_DTYPES[dtype])
 
 
@@ -104,12 +106,12 @@ class Stopwatch:
     >>> Stopwatch().time(prepare).time_us
     """
 
-    def __init__(self, pool_bytes: int = POOL_BYTES) -> None:
+    def __init__(self, pool_bytes: int = POOL_BYTES, eviction_bytes: int = EVICTION_BYTES) -> None:
         import torch
 
         free_bytes, _ = torch.cuda.mem_get_info()
         self.pool = Pool(min(pool_bytes, free_bytes // 8))
-        self._evictor = torch.empty(EVICTION_BYTES // 4, dtype=torch.float32, device="cuda")
+        self._evictor = torch.empty(eviction_bytes // 4, dtype=torch.float32, device="cuda")
         self._rested_at = 0.0
 
     def time(self, prepare: Prepare) -> Timing:

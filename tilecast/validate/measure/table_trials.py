@@ -1,14 +1,17 @@
 """A user's table as trials. A row that would be timed as anything but what it says is refused."""
 
+from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
 
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
+from tilecast.model.estimate import Estimate
 from tilecast.model.schedules.own.tiles import ATTENTION_TILES, LINEAR_TILES
 from tilecast.model.workloads import Attention
 from tilecast.tables.kinds import GEMM, MOE
 from tilecast.tables.read import Row, open_table
+from tilecast.validate.measure import rocm
 from tilecast.validate.measure.product_trials import trial_of
 from tilecast.validate.measure.serving.trials import BatchTrial, MlaTrial, ServingTrial
 from tilecast.validate.measure.shapes import TUNING
@@ -22,12 +25,12 @@ KINDS: dict[str, type[Trial]] = {
 TIMEABLE = (*LIBRARIES, *ATTENTION_TILES, *LINEAR_TILES)
 
 
-def read_trials(path: Path, gpu: Gpu) -> list[Trial]:
+def read_trials(path: Path, gpu: Gpu, rocm_impls: Mapping[str, str] | None = None) -> list[Trial]:
     trials = []
     with open_table(path) as table:
         for row in table:
             try:
-                trials.append(_trial(row, gpu))
+                trials.append(_rocm_trial(row, gpu, rocm_impls) if rocm_impls else _trial(row, gpu))
             except InputError as error:
                 raise table.locate(row.line, error) from None
     if not trials:
@@ -53,10 +56,31 @@ def _trial(row: Row, gpu: Gpu) -> Trial:
         or "engine" in row.arguments
     ):
         return _serving_trial(row, estimate.impl, work)
-    names = {field.name for field in fields(kind)}
     if estimate.impl not in TIMEABLE:
         raise InputError(f"`impl`: torch cannot run {estimate.impl}; choose from {', '.join(TIMEABLE)}")
-    settled = {**row.arguments, **row.kind.settled(estimate), "impl": estimate.impl, "dtype": work.dtype}
+    return _torch_trial(kind, row, estimate, estimate.impl)
+
+
+def _rocm_trial(row: Row, gpu: Gpu, impls: Mapping[str, str]) -> Trial:
+    """Under its name on CUDA, like a sample's trials, which the logbook translates."""
+    if row.error:
+        raise row.error
+    if not (kind := KINDS.get(row.kind.marker)) or kind is MlaTrial:
+        raise InputError("on ROCm, only a table of attention or GEMM can be timed")
+    estimate, on_cuda = row.predict(gpu), {here: there for there, here in impls.items()}
+    if estimate.impl not in on_cuda:
+        raise InputError(f"`impl`: this torch cannot run {estimate.impl}; choose from {', '.join(on_cuda)}")
+    trial = _torch_trial(kind, row, estimate, on_cuda[estimate.impl])
+    if isinstance(trial, AttentionTrial) and not rocm.has_plain_mask(trial):
+        raise InputError("on ROCm, a `window` cannot be timed, nor `causal` with fewer queries than keys")
+    return trial
+
+
+def _torch_trial(kind: type[Trial], row: Row, estimate: Estimate, impl: str) -> Trial:
+    work, names = estimate.workload, {field.name for field in fields(kind)}
+    settled = {**row.arguments, **row.kind.settled(estimate), "impl": impl, "dtype": work.dtype}
+    if (estimate.impl, settled.get("splits")) == ("triton", 1):  # as torch's Triton kernel runs anyway
+        del settled["splits"]
     trial = kind(**{name: value for name, value in settled.items() if name in names})
 
     usual = {"cache": "cold", "kv_dtype": work.dtype, "weight_dtype": work.dtype, "scales": "tensor"}
@@ -65,7 +89,7 @@ def _trial(row: Row, gpu: Gpu) -> Trial:
         name for name, value in row.arguments.items() if name not in names and usual.get(name) != value
     ]
     if beyond := unusual + _beyond_torch(trial):
-        raise InputError(f"`{beyond[0]}`: {trial.impl} cannot be timed with this value")
+        raise InputError(f"`{beyond[0]}`: {estimate.impl} cannot be timed with this value")
     return trial
 
 
