@@ -146,3 +146,10 @@ def test_a_long_sweep_shows_progress_only_on_a_terminals_standard_error(tilecast
     ran = tilecast("gemm --m 1..5 --n 64 --k 64 --format csv")
     assert ("predicting" in ran.err) == terminal
     assert len(ran.out.splitlines()) == 6
+
+
+def test_mla_is_a_command(tilecast):
+    rows = tilecast.csv("mla --q-heads 128 --kv-len 4k --q-len 1,2 --page-size 64 --impl flashinfer,flashmla")
+    assert [(row["q_len"], row["impl"]) for row in rows] == [
+        (q_len, impl) for q_len in "12" for impl in ("flashinfer", "flashmla")
+    ]

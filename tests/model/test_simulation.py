@@ -25,6 +25,7 @@ def both_ways(**call):
         | {"batch": 64, "q_heads": 8, "kv_heads": 2, "kv_len": 1024},  # heads return too late for L2
         FA2 | PREFILL | {"q_heads": 16, "kv_len": 8192, "window": 1024},
         FA2 | PREFILL | {"impl": "cudnn", "batch": 4, "q_heads": 16, "kv_len": 4096},
+        FA2 | PREFILL | {"impl": "fa3", "batch": 4, "q_heads": 32, "kv_len": 4096},
     ],
 )
 def test_the_closed_forms_agree_with_the_simulation(call):

@@ -59,3 +59,10 @@ def test_vllm_caps_the_splits_of_a_step_that_its_graphs_hold(draw, monkeypatch, 
         trial.prepare(draw)()
     assert (kernels.get_scheduler_metadata.call_count, ops.reshape_and_cache_flash.call_count) == (1, 2)
     assert kernels.flash_attn_varlen_func.call_args.kwargs["num_splits"] == most_splits
+
+
+@pytest.mark.parametrize(("cache", "inputs"), [(None, 2), ("warm", 1)])
+def test_the_launches_of_a_warm_trial_share_their_inputs(monkeypatch, cache, inputs):
+    monkeypatch.setitem(BatchTrial.plans, (None, "fa3"), lambda work, choice: lambda draw: object())
+    trial = BatchTrial(impl="fa3", phase="decode", kv_len=77, cache=cache, **HEADS)
+    assert len({trial.prepare(None), trial.prepare(None)}) == inputs

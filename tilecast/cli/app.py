@@ -17,6 +17,7 @@ from tilecast.errors import InputError, flag, unknown
 # Only the command that runs is imported and built.
 COMMANDS = {
     "attention": ("predictions", "One kernel"),
+    "mla": ("predictions", "One kernel"),
     "gemm": ("predictions", "One kernel"),
     "occupancy": ("predictions", "One kernel"),
     "decode": ("predictions", "A whole model"),

@@ -38,6 +38,7 @@ def _command(kind: kinds.Kind, example: str) -> Any:
     return sweeps(kind.defaults)(command)
 
 
+mla = _command(kinds.MLA, "--batch 1,8,32 --q-heads 128 --kv-len 8k --impl fa3,flashmla,flashinfer")
 gemm = _command(kinds.GEMM, "--m 1..4k:x4 --n 14336 --k 4096")
 occupancy = _command(kinds.OCCUPANCY, "--threads 128 --regs 168 --smem-bytes 64KiB")
 decode = _command(kinds.DECODE, "llama-3.1-8b --gpu a100,h100,mi300x --batch 8 --context 4k")
