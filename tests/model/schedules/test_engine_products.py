@@ -36,6 +36,7 @@ def launches(estimate):
         ("a100", "vllm", FP8, "marlin", "marlin"),
         ("a100", "trtllm", INT4, "trtllm", "triton"),
         ("b200", "sglang", NVFP4, "cutlass", "trtllm-gen"),
+        ("b200", "vllm", {"dtype": "fp16", "weight_dtype": "fp4"}, "marlin", "marlin"),
         ("mi300x", "vllm", {}, "skinny", "aiter"),
         ("h100", None, INT4, "cublas", "triton"),
     ],

@@ -47,7 +47,9 @@ def described(estimate: Estimate) -> tuple[str, str]:
     if not isinstance(work, Attention):
         sizes = {name: getattr(work, name) for name in signature(type(work)).parameters}
         kind = "GEMM" if isinstance(work, Gemm) else "call"
-        return f"This {estimate.impl} {kind}", label(sizes, list(sizes))
+        return f"This {estimate.impl} {kind}", label(
+            sizes, [name for name in sizes if sizes[name] is not None]
+        )
     parts = (
         f"batch {work.batch:,}",
         f"{work.q_heads}/{work.kv_heads} heads of {work.head_dim}"

@@ -28,9 +28,8 @@ def plans(work: Gemm, gpu: Gpu, choice: KernelChoice) -> Iterator[Plan]:
     if work.scales in ("channel", "block") and promotes(math_dtype(work.dtype, work.weight_dtype, gpu), gpu):
         yield _scaled(work, gpu)
     elif work.m == work.batch == 1 and work.kind == "16-bit" and gpu.has("aiter_assembly"):
-        yield from skinny.plans(
-            work, gpu, choice
-        )  # its published one-row times are those of a streaming kernel
+        # Its published one-row times are those of a streaming kernel.
+        yield from skinny.plans(work, gpu, choice)
     else:
         yield library_gemm(work, gpu)
 
