@@ -91,7 +91,7 @@ def test_budgets_are_the_engines_defaults(gpu, vllm, sglang):
         (r"page_size = \d+", "page_size = 0", "attention.page_size: must be positive"),
         ("hopper = ", "hoper = ", "did you mean hopper"),
         ("layer_us.*", "layer_us = -1", "host.layer_us"),
-        ("layer_us.*", "", "host.layer_us: Field required"),
+        ("\nlayer_us.*", "", "host.layer_us: Field required"),
         (r"\{ chunk_size.*", "", "the last one must have no condition"),
         ('"fa3-vllm"', '"gemm"', "unknown build"),
         ("format_version = 1", "format_version = 3", "upgrade it"),

@@ -38,6 +38,7 @@ def refit(
     """Refit the built-in constants to the recorded runs, in this copy of the package."""
     from tilecast.validate.datasets.cases import recorded_cases
     from tilecast.validate.datasets.published import published_cases
+    from tilecast.validate.datasets.replays import replay_cases
     from tilecast.validate.fit import refit as refitting
     from tilecast.validate.scores.accuracy import scores
     from tilecast.validate.scores.accuracy_page import rewrite
@@ -52,6 +53,7 @@ def refit(
         require_choice("family", name, [refitting.GPU_CONSTANTS, *ENGINES, *load_gpu("h100").kernels])
     gpus = {load_gpu(name).name for name in gpu.split(",") if name.strip()}
     cases = recorded_cases() + (published_cases(published) if published else [])
+    cases += replay_cases() if not families or set(families) & set(ENGINES) else ()
     result = refitting.refit([case for case in cases if not gpus or case.gpu in gpus], families, note)
     if not result.scored:
         raise InputError("no timing depends on those constants; give `published`, or drop `family` or `gpu`")

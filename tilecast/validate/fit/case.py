@@ -24,6 +24,7 @@ class Case:
     evidence: Evidence = "measured"
     fitted: bool = True  # else it is only scored
     weight: float = 1.0
+    replayed: bool = False  # a simulated run, which is slow to predict and jumps as requests change steps
 
 
 class Scored(NamedTuple):

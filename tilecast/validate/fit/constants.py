@@ -7,6 +7,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from tilecast.hw_profiles import Gpu, KernelConstants, Measured
+from tilecast.hw_profiles.architectures import ARCHITECTURES
 from tilecast.hw_profiles.constants import HostCosts, Table
 from tilecast.hw_profiles.engine import ENGINES, builtin_engine
 from tilecast.hw_profiles.families import Origin, origins, priors_of
@@ -89,7 +90,8 @@ def builtin_constants(gpus: Mapping[str, Gpu]) -> Iterator[Constant]:
         yield Constant(own, owner, key, section, tuple(pair for pair in pairs if pair[1] != owner))
 
     for engine, cost in product(ENGINES, HostCosts.model_fields):
-        for section in (costs := getattr(builtin_engine(engine).host, cost)):
+        costs = getattr(builtin_engine(engine).host, cost)
+        for section in () if costs.keys() == ARCHITECTURES.keys() else costs:  # one number for all is assumed
             served = tuple(name for name, gpu in gpus.items() if gpu.arch.nearest(costs) == section)
             yield Constant(served, engine, cost, section)
 

@@ -23,6 +23,8 @@ ANCHOR = 0.03  # doubling a constant costs as much as missing one row by this mu
 NUDGE = 1e-3
 # The most rows of each line that each round looks at. Slopes are dear, and far from the end a few will do.
 ROUNDS = (16,) * 6 + (64,) * 3 + (400,) * 2
+# A replay is dear, and only a large nudge shows its trend through its jumps.
+REPLAY_ROUNDS, REPLAY_NUDGE = (400,) * 4, 0.15
 FIRST_REACH = 0.5  # of a constant's size: the most that a round may move it
 REWEIGHINGS = 6
 
@@ -34,6 +36,8 @@ class Descent:
         self, cases: Sequence[Case], gpus: Mapping[str, Gpu], priors: Mapping[Constant, float]
     ) -> None:
         self._gpus = {name: gpus[name] for name in {case.gpu for case in cases}}
+        replayed = any(case.replayed for case in cases)
+        self._rounds, self._nudge = (REPLAY_ROUNDS, REPLAY_NUDGE) if replayed else (ROUNDS, NUDGE)
         scored = unfitted(cases, self._gpus)
         read = {(row.case.gpu, family) for row in scored for family in _families(row.result)}
         self.constants = [
@@ -51,7 +55,7 @@ class Descent:
         values, moved = self._prior, np.zeros_like(self._prior)
         reach = np.full_like(values, FIRST_REACH)
         lines = grouped(cases, lambda case: (case.gpu, case.label)).values()
-        for most in ROUNDS if self.constants and cases else ():
+        for most in self._rounds if self.constants and cases else ():
             samples = [(line[:: -(-len(line) // most)], len(line)) for line in lines]
             sample = [case for part, _ in samples for case in part]
             stands_for = np.array([size / len(part) for part, size in samples for _ in part])
@@ -85,7 +89,7 @@ class Descent:
 
         times, slopes = np.array([row.held_out_us for row in scored]), np.zeros((len(cases), len(values)))
         for column, constant in enumerate(self.constants):
-            nudge = NUDGE * self._scale[column] * (-1 if values[column] == self._high[column] else 1)
+            nudge = self._nudge * self._scale[column] * (-1 if values[column] == self._high[column] else 1)
             nudged = with_values(gpus, {constant: float(values[column] + nudge)})
             rows = sorted({row for user in constant.users for row in rows_of[user]})
             after = [_nudged_us(scored[row], constant, gpus, nudged) for row in rows]

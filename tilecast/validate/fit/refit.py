@@ -29,7 +29,7 @@ def refit(
     progress: Callable[[str], None] = lambda _: None,
     folded: bool = True,
 ) -> Fit:
-    """Fit our own runs first, then whatever they leave open to published ones, each from the fixed priors.
+    """Fit our kernels' runs, then our servers', then what is left to published ones, each from its priors.
 
     With `families`, all other constants stay as they are, and only cases that those families move are scored.
     """
@@ -37,17 +37,18 @@ def refit(
     constants = [one for one in builtin_constants(gpus) if not families or _owner(one) in families]
     values: dict[Constant, float] = {}
     scored: list[Scored] = []
-    for own_runs in (True, False):
-        stage = [case for case in cases if (case.evidence == "measured") == own_runs]
+    for source in ("recorded", "replayed", "published"):
+        stage, own_runs = [case for case in cases if _source(case) == source], source != "published"
         if families:
             stage = list(moved_by(constants, unfitted(stage, gpus), gpus))
         if not stage:
             continue
-        progress(f"Fitting {len(stage):,} {'recorded' if own_runs else 'published'} timings")
+        progress(f"Fitting {len(stage):,} {source} timings")
         priors = {
             constant: constant.prior
             for constant in constants
             if constant not in values
+            and (source != "replayed" or constant.family in ENGINES)
             and (own_runs or constant.family or constant.name not in NOT_FROM_PUBLISHED)
         }
         result = fit(stage, gpus, priors, folded)
@@ -94,6 +95,10 @@ def _save_accuracy(result: Fit, families: Collection[str]) -> None:
                 kinds = document.setdefault("accuracy", tomlkit.table(True)).setdefault(gpu, tomlkit.table())
                 kinds[kind] = tomlkit.inline_table()
                 kinds[kind].update(entry)
+
+
+def _source(case: Case) -> str:
+    return "replayed" if case.replayed else "recorded" if case.evidence == "measured" else "published"
 
 
 def _owner(constant: Constant) -> str:

@@ -1,0 +1,62 @@
+"""Our runs of a real server, replayed request by request. They set its host's costs."""
+
+import csv
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+
+from tilecast.grouping import grouped
+from tilecast.hw_profiles import Gpu
+from tilecast.model.llm.deployment import deploy
+from tilecast.serving.simulation import Plan, Request, Traffic, run
+from tilecast.validate.datasets.cases import RECORDED, Elapsed
+from tilecast.validate.fit.case import Case
+
+# Each figure's label and its weight in the fit. A tail is one or two requests or steps, so it is noisy.
+FIGURES = {
+    "ttft_ms": ("TTFT", 1.0),
+    "ttft_p99_ms": ("p99 TTFT", 0.3),
+    "tpot_ms": ("TPOT", 1.0),
+    "itl_p99_ms": ("p99 ITL", 0.3),
+    "latency_s": ("latency", 0.5),
+    "tokens_per_s": ("throughput", 0.5),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Replay:
+    model: str
+    engine: str
+    traffic: Traffic
+
+
+def replay_cases() -> Iterator[Case]:
+    """A case holds each figure as if it were a time. A model's runs leave the fit together."""
+    for path in sorted(RECORDED.glob("*/servers/runs.csv")):
+        sent = grouped(_rows(path.with_name("requests.csv")), lambda row: row["run"])
+        for row in _rows(path):
+            traffic = Traffic(tuple(map(_request, sent[row["run"]])), int(row["concurrency"] or 0) or None)
+            replay = Replay(row["model"], row["engine"], traffic)
+            for key, (title, weight) in FIGURES.items():
+                predict, label = partial(_figure, replay, key), f"simulated server, {title}"
+                yield Case(row["gpu"], predict, float(row[key]), label, row["model"], weight=weight, replayed=True)
+
+
+def _rows(path: Path) -> list[dict[str, str]]:
+    return list(csv.DictReader(path.read_text("utf-8").splitlines()))
+
+
+def _request(row: dict[str, str]) -> Request:
+    prefix = ((row["prefix_id"], int(row["prefix_len"])),) if row["prefix_id"] else ()
+    return Request(float(row["arrival_s"]), int(row["input_len"]), int(row["output_len"]), prefix)
+
+
+def _figure(replay: Replay, key: str, gpu: Gpu) -> Elapsed:
+    return Elapsed(_figures(replay, gpu)[key])
+
+
+@lru_cache(maxsize=4096)  # a run has several figures, and every fold starts from the same priors
+def _figures(replay: Replay, gpu: Gpu) -> dict[str, float]:
+    simulation = run(Plan(deploy(replay.model, gpu, engine=replay.engine)), replay.traffic)
+    return {key: getattr(simulation, key) for key in FIGURES}
