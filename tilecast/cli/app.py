@@ -24,6 +24,7 @@ COMMANDS = {
     "prefill": ("predictions", "A whole model"),
     "memory": ("predictions", "A whole model"),
     "generate": ("predictions", "A whole model"),
+    "simulate": ("simulate", "A whole model"),
     "compare": ("compare", "A whole model"),
     "diagnose": ("diagnose", "Your own profile"),
     "roofline": ("roofline", "Plots and reports"),

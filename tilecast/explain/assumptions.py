@@ -6,6 +6,7 @@ from tilecast.explain.checkpoints import checkpoint_warnings, format_notes
 from tilecast.explain.engine_memory import memory_notes, memory_warnings
 from tilecast.explain.masks import mask_notes
 from tilecast.explain.side_effects import idle_overrides, override_notes
+from tilecast.explain.simulations import overload, simulation_notes
 from tilecast.hw_profiles.engine import ENGINES
 from tilecast.model.estimate import Estimate
 from tilecast.model.launch import ceil_div
@@ -14,7 +15,7 @@ from tilecast.model.llm.layers import IndexedAttention
 from tilecast.model.result import Result
 from tilecast.model.workloads import NETWORK_GBPS, Attention
 from tilecast.readable import duration, listed
-from tilecast.serving import Comparison, Generation
+from tilecast.serving import Comparison, Generation, Simulation
 
 
 def notes(result: Result) -> Iterator[str]:
@@ -22,6 +23,9 @@ def notes(result: Result) -> Iterator[str]:
         yield from override_notes(result)
     if isinstance(result, Step | Memory | Generation):
         yield from _deployment_notes(result.deployment)
+    if isinstance(result, Simulation):
+        yield from simulation_notes(result)
+        yield from _deployment_notes(result.deployment, moves_caches=bool(result.prefill_replicas))
     if isinstance(result, Step | Generation):
         yield from _unused(result if isinstance(result, Step) else result.decode)
     if isinstance(result, Estimate):
@@ -43,6 +47,9 @@ def warnings(result: Result) -> Iterator[str]:
     match result:
         case Step() | Generation():
             yield from warnings(result.memory)
+        case Simulation():
+            yield from warnings(result.memory)
+            yield from () if result.sustained else [overload(result)]
         case Memory(context=context, deployment=Deployment(model=model) as deployment):
             if 0 < model.max_context < context:
                 yield f"a context of {context:,} is past {model.name}'s limit of {model.max_context:,}"
@@ -66,7 +73,7 @@ def _unused(step: Step) -> Iterator[str]:
         yield f"The host costs in {gpu.name} are a built-in engine's, so those of {engine} apply."
 
 
-def _deployment_notes(deployment: Deployment) -> Iterator[str]:
+def _deployment_notes(deployment: Deployment, moves_caches: bool = False) -> Iterator[str]:
     gpu, ep, expert_tp = deployment.gpu, deployment.ep, deployment.expert_tp
     if moe := deployment.model.moe:
         held = f"{ceil_div(moe.experts, ep)} of the {moe.experts}" if ep > 1 else "all"
@@ -81,5 +88,5 @@ def _deployment_notes(deployment: Deployment) -> Iterator[str]:
         yield f"No fast link joins {local} {gpu.name}, so they talk at PCIe speed."
     if deployment.nodes > 1:
         yield f"A replica spans {deployment.nodes} nodes, joined at {deployment.network:g} Gb/s per GPU."
-    elif deployment.network != NETWORK_GBPS:
+    elif deployment.network != NETWORK_GBPS and not moves_caches:
         yield "A replica fits in one node, so its steps do not use `network`."

@@ -14,7 +14,7 @@ from tilecast.model.estimate import Estimate
 from tilecast.model.llm import Memory, Step
 from tilecast.model.resources import RESOURCES
 from tilecast.model.timing.occupancy import Occupancy
-from tilecast.serving import Generation
+from tilecast.serving import Generation, Simulation
 
 if TYPE_CHECKING:
     from tilecast.model.simulation import SimulatedLaunch
@@ -137,7 +137,12 @@ STEP: Keys = {
     **TIME,
     **_declare(
         weakest=Key("weakest", "", "The operations that set `evidence`.", lambda one: "; ".join(one.weakest)),
-        tokens_per_s=Key("throughput", "tokens/s", "Of one replica; for requests, output tokens.", power=-1),
+        tokens_per_s=Key(
+            "throughput",
+            "tokens/s",
+            "Of one replica, or a simulated fleet; for requests, output tokens.",
+            power=-1,
+        ),
         fits=Key("fits", "", "Whether it fits in memory."),
     ),
     **TRAFFIC,
@@ -209,6 +214,35 @@ REQUESTS: Keys = {
     **_keys("tflops"),
     **POWER,
 }
+SERVER: Keys = {
+    **_keys("layout", of="deployment"),
+    **_declare(
+        sustained=Key("sustained", "", "False if requests pile up for as long as they arrive."),
+        duration_s=Key("duration", "s", "From the first arrival to the last token."),
+        requests_per_s=Key("served", "requests/s", "The requests over that duration."),
+        itl_ms=Key("ITL", "ms", "Inter-token latency, on average over all tokens.", power=1),
+    ),
+    **_keys("tokens_per_s tokens_per_s_per_gpu latency_s ttft_ms tpot_ms"),
+    **_declare(
+        **{
+            f"{name.lower()}_p{at}_ms": Key(
+                f"p{at} {name}", "ms", f"The {at}th percentile of {name}.", power=1
+            )
+            for name in ("TTFT", "TPOT", "ITL")
+            for at in (50, 99)
+        },
+        ttft_queue_ms=Key("queue", "ms", "Of the mean TTFT, the wait for other requests' steps or memory."),
+        ttft_host_ms=Key("host", "ms", "Of the same, the front end, scheduling and launching."),
+        ttft_gpu_ms=Key("GPU", "ms", "Of the same, the steps that hold the request's prompt."),
+        ttft_transfer_ms=Key("transfer", "ms", "Of the same, moving its cache from a prefill worker."),
+        preemptions=Key("preemptions", "", "How often a request lost its cache and was prefilled again."),
+        prefix_hit_rate=Key("prefix hits", "share", "The share of prompt tokens found in the prefix cache."),
+    ),
+    **_declare(
+        joules_per_token=Key("energy", "J", "The whole fleet's energy per output token, idling included.")
+    ),
+    **FORMATS,
+}
 CHOICE: Keys = {
     **_declare(
         meets_targets=Key("on target", "", "Whether the GPU's best set-up fits and meets the targets."),
@@ -260,7 +294,7 @@ def _plain(key: str, value: Any) -> Any:
     return None if value == "" else value
 
 
-def detail(result: Estimate | Occupancy | Step | Memory | Generation) -> Record:
+def detail(result: Estimate | Occupancy | Step | Memory | Generation | Simulation) -> Record:
     """The nested keys that JSON adds."""
     if isinstance(result, Estimate):
         return {
@@ -270,6 +304,8 @@ def detail(result: Estimate | Occupancy | Step | Memory | Generation) -> Record:
     if isinstance(result, Occupancy):
         return {"limits": result.limits._asdict()}
     notes = {"notes": list(result.notes)}
+    if isinstance(result, Simulation):
+        return notes
     if isinstance(result, Step):
         operations = [read(OPERATION, operation) for operation in result.operations]
         return {"busy_us": result.busy_us._asdict(), "operations": operations, **notes}

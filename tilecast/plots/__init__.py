@@ -9,6 +9,7 @@ from tilecast.plots.report import write_report
 from tilecast.plots.rooflines import roofline
 from tilecast.plots.rooflines.trails import Mark
 from tilecast.plots.saving import check_format, save
+from tilecast.plots.servers import latency_percentiles, run_over_time
 from tilecast.plots.sweeps import bars, lines
 from tilecast.plots.timelines import timeline
 
@@ -19,11 +20,13 @@ __all__ = [
     "bars",
     "check_format",
     "heat_map",
+    "latency_percentiles",
     "latency_throughput",
     "lines",
     "memory_budget",
     "predicted_against_measured",
     "roofline",
+    "run_over_time",
     "save",
     "time_by_kind",
     "time_by_operation",

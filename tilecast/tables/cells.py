@@ -43,7 +43,7 @@ class Column(NamedTuple):
     @property
     def holds_numbers(self) -> bool:
         if self.role == "input":
-            return INPUTS[self.argument].form not in (forms.LENGTHS, forms.MASK)
+            return INPUTS[self.argument].form not in (forms.LENGTHS, forms.MASK, forms.FILE)
         return self.role == "measured"
 
 
@@ -99,7 +99,7 @@ def value_of(column: Column, cell: str, marks: Marks) -> Any:
         return one.take(
             plain_number(plain, marks, whole=one.form in (forms.WHOLE, forms.LENGTH, forms.BYTES))
         )
-    return one.take(text if one.form in (forms.SOURCE, forms.MASK) else plain)
+    return one.take(text if one.form in (forms.SOURCE, forms.MASK, forms.FILE) else plain)
 
 
 def _aliases(kind: Kind) -> dict[str, str]:

@@ -25,6 +25,9 @@ _REQUESTS = (
     "tokens_per_s ttft_ms tpot_ms cost_per_mtok gpus_needed fits speedup best_draft_len "
     "break_even_acceptance verify_bound max_gap_ms bound evidence latency_s"
 )
+_SERVER = (
+    "ttft_p99_ms itl_p99_ms tokens_per_s sustained ttft_ms tpot_ms latency_s preemptions prefix_hit_rate"
+)
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class Kind:
     def best_first(self) -> str:
         """What --top ranks by when there is no --sort."""
         key = self.leading.split()[0]
-        return key if key == "time_us" else f"-{key}"
+        return key if key.endswith(("_us", "_ms")) else f"-{key}"
 
     def ask(self, point: Point) -> Any:
         return self.call(gpu=point.gpu, **point.arguments)
@@ -96,6 +99,7 @@ SIMULATED = replace(
 MOE = Kind("MoE layers", "experts", calls.experts)
 COLLECTIVE = Kind("collectives", "op", calls.collective)
 REQUESTS = Kind("requests", "input_len", serving.generate, results.REQUESTS, _REQUESTS)
+SERVER = Kind("simulations", "trace", serving.simulate, results.SERVER, _SERVER)
 MEMORY = Kind("memory", "kv_space_bytes", llm.memory, results.MEMORY, _MEMORY)
 STEP = Kind("model steps", "model", _step, results.STEP, _STEP)
 DECODE, PREFILL = replace(STEP, call=llm.decode), replace(STEP, call=llm.prefill)
@@ -105,7 +109,7 @@ OCCUPANCY = Kind(
 )
 
 # A table is of the first kind whose marker column it has.
-KINDS = (MLA, SIMULATED, ATTENTION, MOE, COLLECTIVE, REQUESTS, MEMORY, STEP, GEMM, OCCUPANCY)
+KINDS = (MLA, SIMULATED, ATTENTION, MOE, COLLECTIVE, SERVER, REQUESTS, MEMORY, STEP, GEMM, OCCUPANCY)
 BY_CALL = {kind.call: kind for kind in (*KINDS, DECODE, PREFILL) if kind not in (SIMULATED, STEP)}
 BY_RESULT = {
     Estimate: ATTENTION,
@@ -113,4 +117,5 @@ BY_RESULT = {
     llm.Step: STEP,
     llm.Memory: MEMORY,
     serving.Generation: REQUESTS,
+    serving.Simulation: SERVER,
 }

@@ -1,17 +1,20 @@
-"""Read a trace of requests: our own table, Azure's CSV or Mooncake's JSON lines."""
+"""Read a trace of requests: our own table, Azure's CSV or Mooncake's JSON lines. Write a run's as ours."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from tilecast.errors import MAX_SIZE, InputError
 from tilecast.model.inputs.values import parse_number, parse_whole
+from tilecast.serving import Simulation
+from tilecast.serving.simulation.batch import Served
 from tilecast.serving.simulation.traffic import MAX_REQUESTS, Request, Traffic
 from tilecast.tables import dialect
 from tilecast.tables.read import HEADER_LINES, SAMPLE_ROWS
+from tilecast.tables.write import write_csv
 
 MOONCAKE_BLOCK = 512  # tokens that each of its hash_ids stands for
 MAX_SPAN_S = 1e8
@@ -24,6 +27,7 @@ COLUMNS = {
     "prefix_len": ("prefix_len",),
 }
 _COLUMN_OF = {name: column for column, names in COLUMNS.items() for name in names}
+_RESULTS = ("replica", "cached_tokens", "preemptions", "latency_s", "tpot_ms", "ttft_ms")
 _MOONCAKE_KEYS = ("timestamp", "input_length", "output_length", "hash_ids")
 
 
@@ -56,6 +60,30 @@ def read_trace(path: Path, first: int | None = None, timed: bool = True) -> Traf
     began_s = requests[0].arrival_s
     rebased = (Request(at - began_s, read or 1, made or 1, prefix) for at, read, made, prefix in requests)
     return Traffic(tuple(rebased), notes=tuple(f"{path.name}: {note}" for note in notes))
+
+
+def write_requests(run: Simulation, file: TextIO) -> None:
+    """A prefix of several blocks, as Mooncake's are, has no place in the table."""
+
+    def record(one: Served) -> dict[str, Any]:
+        request = one.request
+        prefix_id, prefix_len = request.prefix[0] if len(request.prefix) == 1 else (None, 0)
+        sent = (
+            one.arrival_s,
+            request.input_len,
+            request.output_len,
+            prefix_id,
+            min(prefix_len, request.input_len),
+        )
+        waits_ms = {
+            f"ttft_{name}_ms": 1e3 * getattr(one, f"{name}_s") for name in ("queue", "gpu", "transfer")
+        }
+        waits_ms["ttft_host_ms"] = max(0.0, one.ttft_ms - sum(waits_ms.values()))
+        results = {key: getattr(one, key) for key in _RESULTS}
+        cells = dict(zip(COLUMNS, sent, strict=True)) | results | waits_ms
+        return {key: round(value, 6) if isinstance(value, float) else value for key, value in cells.items()}
+
+    write_csv(map(record, run.served), list(record(run.served[0])), file)
 
 
 def _table(start: list[str], lines: Iterable[str], timed: bool, notes: list[str]) -> Iterator[Request]:

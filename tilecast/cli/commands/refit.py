@@ -53,7 +53,7 @@ def refit(
         require_choice("family", name, [refitting.GPU_CONSTANTS, *ENGINES, *load_gpu("h100").kernels])
     gpus = {load_gpu(name).name for name in gpu.split(",") if name.strip()}
     cases = recorded_cases() + (published_cases(published) if published else [])
-    cases += replay_cases() if not families or set(families) & set(ENGINES) else ()
+    cases += replay_cases() if not families or "vllm" in families else ()
     result = refitting.refit([case for case in cases if not gpus or case.gpu in gpus], families, note)
     if not result.scored:
         raise InputError("no timing depends on those constants; give `published`, or drop `family` or `gpu`")

@@ -30,7 +30,7 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
     "$": readable.dollars,
 }
 _HEADS = {"$ per million output tokens": "$/M tokens", "$ per hour": "break-even $/h"}
-_WARNINGS = {("evidence", "extrapolated"), ("fits", False), ("meets_targets", False)}
+_WARNINGS = {("evidence", "extrapolated"), ("fits", False), ("sustained", False), ("meets_targets", False)}
 
 
 def title(key: str) -> str:

@@ -16,7 +16,7 @@ from tilecast.model.estimate import Estimate
 from tilecast.model.llm import Memory, Step
 from tilecast.plots.style import number, unit_for
 from tilecast.readable import MICROSECONDS, SIZE_UNITS, TIME_UNITS, counted, duration
-from tilecast.serving import Generation
+from tilecast.serving import Generation, Simulation
 from tilecast.tables.answers import Answer
 from tilecast.tables.kinds import Kind
 from tilecast.tables.ranking import key_named
@@ -27,6 +27,7 @@ FIGURES = {
     Step: ("operations", "traffic", "memory"),
     Generation: ("operations", "traffic", "memory"),
     Memory: ("memory",),
+    Simulation: ("latencies", "run"),
 }
 MAX_SIDE_BY_SIDE = 12
 BEST: dict[int, Literal["lowest", "highest"]] = {1: "lowest", -1: "highest"}  # by how a key goes with time
@@ -46,7 +47,7 @@ def draw(kind: Kind, answers: Sequence[Answer], varying: Sequence[str], view: Vi
     heading = subject(answered, kind.name[0].upper() + kind.name[1:])
     subtitle = conditions(answered, besides=("model", "phase"))
     if plot in figures:
-        if len(answered) > (most := 1 if plot == "timeline" else MAX_SIDE_BY_SIDE):
+        if len(answered) > (most := 1 if plot in ("timeline", "run") else MAX_SIDE_BY_SIDE):
             raise InputError(
                 f"`plot` {plot} has room for {counted(most, 'answer')}, not {len(answered):,}; add `top`"
             )
@@ -67,6 +68,12 @@ def _parts(plot: str, results: dict[str, Any], heading: str, subtitle: str) -> F
             return plots.timeline(first, title=f"{heading}: {first.impl} on the SMs", subtitle=subtitle)
         except InputError as error:
             raise InputError(f"cannot draw a timeline, but `plot` traffic would work: {error}") from None
+    if plot == "latencies":
+        return plots.latency_percentiles(
+            results, title=f"{heading}: latency by percentile", subtitle=subtitle
+        )
+    if plot == "run":
+        return plots.run_over_time(first, title=f"{heading}: the run over time", subtitle=subtitle)
     if plot == "memory":
         memories = {name: getattr(result, "memory", result) for name, result in results.items()}
         return plots.memory_budget(memories, title=f"{heading}: memory of the fullest GPU", subtitle=subtitle)
@@ -122,7 +129,7 @@ def _readings(
 
 
 def _range(record: Record, key: str, value: float | None) -> tuple[float, float] | None:
-    if value is None or not (power := RESULTS[key].power):
+    if value is None or not (power := RESULTS[key].power) or not record.keys() & {"low_us", "low_s"}:
         return None
     time, unit = (record["time_us"], "us") if "time_us" in record else (record["latency_s"], "s")
     low, high = sorted(value * (record[f"{end}_{unit}"] / time) ** power for end in ("low", "high"))
@@ -148,4 +155,4 @@ def _input_axis(name: str) -> plots.Input:
             return cell(name, {name: value if name in DIMENSIONS else round(value)})
         return f"{value / 1024:,.0f}k" if tokens and value and value % 1024 == 0 else number(value)
 
-    return plots.Input(f"{name} (tokens)" if tokens else name, text)
+    return plots.Input(f"{name} ({unit_of(name)})" if tokens or name == "rate" else name, text)

@@ -105,6 +105,7 @@ def _misfits(records: Sequence[Record]) -> Iterator[str]:
     counts = {
         "cannot launch": sum(bool(record.get("reason")) for record in records),
         "will not fit in memory": sum(record.get("fits") is False for record in records),
+        "cannot be sustained": sum(record.get("sustained") is False for record in records),
     }
     return (f"{count:,} of {len(records):,} {what}" for what, count in counts.items() if count)
 

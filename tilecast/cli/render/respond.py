@@ -6,7 +6,17 @@ from itertools import chain, islice
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from tilecast.cli.render import comparisons, diagnoses, kernels, memory, overview, requests, steps, working
+from tilecast.cli.render import (
+    comparisons,
+    diagnoses,
+    kernels,
+    memory,
+    overview,
+    requests,
+    simulations,
+    steps,
+    working,
+)
 from tilecast.cli.render.columns import label
 from tilecast.cli.render.terminal import captured, note, progress, say, say_footnote, say_heading
 from tilecast.errors import InputError, flag, respelled
@@ -18,7 +28,7 @@ from tilecast.hw_profiles import Gpu
 from tilecast.model.estimate import Estimate
 from tilecast.model.llm import Memory, Step
 from tilecast.model.timing.occupancy import Occupancy
-from tilecast.serving import Comparison, Generation
+from tilecast.serving import Comparison, Generation, Simulation
 from tilecast.tables.answers import Answer, answer, keep_few, records_of
 from tilecast.tables.kinds import DECODE, PREFILL, SIMULATED, Kind
 from tilecast.tables.ranking import flat_keys, ranked
@@ -41,6 +51,7 @@ PAGES: dict[type, tuple[Show, Show | None]] = {
     Step: (steps.show, steps.explain),
     Memory: (memory.show, None),
     Generation: (requests.show, requests.explain),
+    Simulation: (simulations.show, simulations.explain),
 }
 
 

@@ -116,7 +116,9 @@ INPUTS = {
     **_section(
         "Traffic",
         Input("trace", "A file of requests: our table, or an Azure or Mooncake trace.", form=forms.FILE),
-        Input("rate", "Requests per second, arriving at random. A trace is rescaled to it.", form=NUMBER),
+        Input(
+            "rate", "Requests per second, at random; or a trace's, rescaled.", form=NUMBER, unit="requests/s"
+        ),
         Input("concurrency", "Clients that each send their next request when their last one ends."),
         Input("requests", "Requests to simulate.", auto="all of a trace, or 1,000, or 4 per client"),
         Input("seed", "Of the random lengths, arrivals and accepted drafts.", 0, zero=True),

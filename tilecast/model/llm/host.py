@@ -14,7 +14,7 @@ class Host(NamedTuple):
 
     scheduler: Scheduler
     layers: int  # of one pipeline stage, since each stage has a process of its own
-    expert_layers: float
+    expert_layers: float  # a shared expert runs uncompiled inside its layer too, so it counts as another
     stage_share: float
     step_us: float = 0.0
     schedule_us: float = 0.0
@@ -30,7 +30,7 @@ class Host(NamedTuple):
         model, engine, share = deployment.model, deployment.engine, deployment.stage_share
         shape = (
             ceil_div(model.layers, deployment.pp),
-            share * sum(moe.layers for moe in model.mixtures),
+            share * sum(moe.layers * (1 + bool(moe.shared_width)) for moe in model.mixtures),
             share,
         )
         if not engine:

@@ -10,6 +10,7 @@ from operator import attrgetter
 from random import Random
 from typing import Any
 
+from tilecast.errors import InputError
 from tilecast.model.llm.transfer import transfer_us
 from tilecast.serving.simulation.batch import Served
 from tilecast.serving.simulation.log import Log
@@ -19,6 +20,7 @@ from tilecast.serving.simulation.result import Simulation
 from tilecast.serving.simulation.traffic import Traffic
 from tilecast.serving.simulation.worker import Worker
 
+MAX_CHUNKS = 2_000_000  # each is a step of its own
 # It hears how many requests have ended, and of how many.
 PROGRESS: ContextVar[Callable[[int, int], None] | None] = ContextVar("progress", default=None)
 
@@ -30,8 +32,9 @@ def run(plan: Plan, traffic: Traffic) -> Simulation:
 class Cluster:
     def __init__(self, plan: Plan, traffic: Traffic, replica: type[Replica] = Replica) -> None:
         self._plan, self._traffic, self._log = plan, traffic, Log()
-        longest = max(one.input_len + one.output_len for one in traffic.requests)
-        decoder = replica(plan, plan.deployment, longest)
+        decoder = replica(plan, plan.deployment, traffic.longest)
+        if (chunks := sum(one.input_len for one in traffic.requests) // decoder.chunk_size) > MAX_CHUNKS:
+            raise InputError(f"the prompts make {chunks:,} chunks, over {MAX_CHUNKS:,}; raise `chunk_size`")
         self._decoders = self._entries = [Worker(decoder, self._log) for _ in range(plan.replicas)]
         self._log.capacity = plan.replicas * decoder.capacity
         if plan.prefill_replicas:

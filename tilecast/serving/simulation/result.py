@@ -9,6 +9,7 @@ from math import sqrt
 from statistics import fmean, median
 
 from tilecast.model.llm.deployment import Deployment
+from tilecast.model.llm.footprint import Memory
 from tilecast.model.result import Result
 from tilecast.model.timing.power import idle_watts
 from tilecast.serving.simulation.batch import Served
@@ -73,6 +74,27 @@ class Simulation(Result):
     @property
     def deployment(self) -> Deployment:
         return self.plan.deployment
+
+    @property
+    def chunk_size(self) -> int:
+        return self.plan.chunk_size or self.deployment.budget.chunk_size
+
+    @property
+    def max_seqs(self) -> int:
+        return self.plan.max_seqs or self.deployment.budget.max_seqs
+
+    @property
+    def replicas(self) -> int:
+        return self.plan.replicas
+
+    @property
+    def prefill_replicas(self) -> int:
+        return self.plan.prefill_replicas
+
+    @property
+    def memory(self) -> Memory:
+        """With the longest request alone."""
+        return Memory(self.deployment, 1, self.traffic.longest)
 
     @property
     def requests(self) -> int:

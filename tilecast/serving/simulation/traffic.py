@@ -48,6 +48,10 @@ class Traffic:
         span_s = self.requests[-1].arrival_s - self.requests[0].arrival_s
         return (len(self.requests) - 1) / span_s if span_s and not self.concurrency else None
 
+    @property
+    def longest(self) -> int:
+        return max(one.input_len + one.output_len for one in self.requests)
+
     def at_rate(self, rate: float) -> "Traffic":
         """The same pattern of arrivals, faster or slower."""
         if len(self.requests) == 1:

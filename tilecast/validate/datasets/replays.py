@@ -40,7 +40,9 @@ def replay_cases() -> Iterator[Case]:
             replay = Replay(row["model"], row["engine"], traffic)
             for key, (title, weight) in FIGURES.items():
                 predict, label = partial(_figure, replay, key), f"simulated server, {title}"
-                yield Case(row["gpu"], predict, float(row[key]), label, row["model"], weight=weight, replayed=True)
+                yield Case(
+                    row["gpu"], predict, float(row[key]), label, row["model"], weight=weight, replayed=True
+                )
 
 
 def _rows(path: Path) -> list[dict[str, str]]:

@@ -91,7 +91,8 @@ def builtin_constants(gpus: Mapping[str, Gpu]) -> Iterator[Constant]:
 
     for engine, cost in product(ENGINES, HostCosts.model_fields):
         costs = getattr(builtin_engine(engine).host, cost)
-        for section in () if costs.keys() == ARCHITECTURES.keys() else costs:  # one number for all is assumed
+        # One number for all architectures is an assumption, and 0 says that the engine has no such cost.
+        for section in () if costs.keys() == ARCHITECTURES.keys() else filter(costs.get, costs):
             served = tuple(name for name, gpu in gpus.items() if gpu.arch.nearest(costs) == section)
             yield Constant(served, engine, cost, section)
 

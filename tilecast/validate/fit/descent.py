@@ -37,7 +37,8 @@ class Descent:
     ) -> None:
         self._gpus = {name: gpus[name] for name in {case.gpu for case in cases}}
         replayed = any(case.replayed for case in cases)
-        self._rounds, self._nudge = (REPLAY_ROUNDS, REPLAY_NUDGE) if replayed else (ROUNDS, NUDGE)
+        self._rounds: tuple[int, ...] = REPLAY_ROUNDS if replayed else ROUNDS
+        self._nudge = REPLAY_NUDGE if replayed else NUDGE
         scored = unfitted(cases, self._gpus)
         read = {(row.case.gpu, family) for row in scored for family in _families(row.result)}
         self.constants = [

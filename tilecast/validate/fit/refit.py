@@ -39,7 +39,7 @@ def refit(
     scored: list[Scored] = []
     for source in ("recorded", "replayed", "published"):
         stage, own_runs = [case for case in cases if _source(case) == source], source != "published"
-        if families:
+        if families and source != "replayed":  # a run's figures are scored together
             stage = list(moved_by(constants, unfitted(stage, gpus), gpus))
         if not stage:
             continue
