@@ -52,6 +52,9 @@ def lookups(work: Attention, build: Fa3Build, tiles: Tiles, variant: Variant, wa
     ):  # its few rows of Q take no time, but its keys do
         first_bytes = smaller(tiles.block_n * work.key_bytes, work.kv_bytes / (work.batch * work.kv_heads))
         between = first_bytes / GATHERED_BYTES_PER_TRIP + TRANSPOSE_TRIPS * fp8
+    if work.latent:  # its rows are so wide that Q and O have no buffers to spare
+        rows = smaller(tiles.block_m, work.tokens * work.group / work.batch)
+        between += 2 * rows * (work.head_dim + work.v_head_dim) / GATHERED_BYTES_PER_TRIP
     between += VARLEN_TRIPS * variant.varlen
     return (
         once / ceil(waves)
