@@ -37,7 +37,7 @@ def notes(result: Result) -> Iterator[str]:
             yield "The batch runs as one micro-batch per stage, with no bubbles in steady state."
         if result.wait_ms:
             yield (
-                f"At {result.chunk_size:,} prompt tokens per step prefill cannot keep up, "
+                "A step's budgets, `chunk_size` and `max_seqs`, hold some requests back, "
                 f"so TTFT includes a wait of {duration(1000 * result.wait_ms)}."
             )
 

@@ -55,6 +55,9 @@ def step_gap(step: Step) -> list[Term]:
             overheads.append(Term(OVERHEADS[op.group], op.count * unthrottled_us))
         else:
             terms += [Term(name, op.count * us) for name, us in gap(op.estimate) if name != POWER_LIMIT]
+    apart_us = sum(op.count * (op.estimate.time_us - op.estimate.throttle_us) for op in step.operations)
+    if (hidden_us := apart_us - step.time_us + step.throttle_us) > 1e-6 * step.time_us:
+        overheads.append(Term("hidden by fusion or overlap", -hidden_us))
     return _summed([*terms, *overheads, Term(POWER_LIMIT, step.throttle_us)])
 
 

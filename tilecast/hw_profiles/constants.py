@@ -84,7 +84,7 @@ class KernelConstants(Table):
 class HostCosts(Table):
     """An engine's host. The GPU waits for the first three, beyond its own launch gap; the rest overlap it."""
 
-    layer_us: float | None = _within(0, 120, "in a step, for each layer", None, 10)
+    layer_us: float | None = _within(0, 400, "in a step, for each layer", None, 10)
     sequence_us: float | None = _within(0, 120, "in a step, for each sequence", None, 20)
     graph_launch_us: float | None = _within(0, 120, "launching a lone attention call's graph", None, 2)
     step_us: float | None = _within(0, 5e4, "scheduling a step and preparing its inputs", None, 1500)

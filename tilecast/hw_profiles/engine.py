@@ -130,6 +130,14 @@ class Scheduler(Table):
     cache_page_size: Count = Field(16, gt=0)  # tokens that it allocates, and finds again, together
 
 
+class Fusions(Table):
+    """Work that an engine hides inside other kernels, or beside them, from Hopper on."""
+
+    allreduce_norm_bytes: Bytes = 0  # an all-reduce up to this size also adds the residual and normalises
+    shared_expert_tokens: Count = Field(0, ge=0)  # up to so many, a shared expert runs on a second stream
+    mxfp4_takes_fp8: bool = False  # with fp4 tensor cores, MXFP4 experts' activations are cast to MXFP8
+
+
 class Host(Table):
     checked_on: tuple[str, ...] = ()  # GPUs whose published requests check these costs
     layer_us: Costs
@@ -161,6 +169,7 @@ class Engine(Table):
     budgets: tuple[Budget, ...]
     attention: EngineAttention
     products: Products = Field(default_factory=Products)
+    fusions: Fusions = Field(default_factory=Fusions)
     memory: EngineMemory
     layouts: Layouts = Field(default_factory=Layouts)
     scheduler: Scheduler = Field(default_factory=Scheduler)

@@ -6,7 +6,7 @@ from typing import Any, TypedDict, Unpack
 
 from tilecast.errors import InputError, require_choice
 from tilecast.hw_profiles import EngineLike, GpuLike, load_engine, load_gpu
-from tilecast.model.dtypes import require_scales
+from tilecast.model.dtypes import scaled
 from tilecast.model.estimate import Estimate
 from tilecast.model.inputs import DEFAULTS
 from tilecast.model.inputs.keywords import declared
@@ -131,8 +131,8 @@ def gemm(
     cache: str = DEFAULTS["cache"],
 ) -> Estimate:
     """Predict one GEMM of an m x k activation and an n x k weight."""
-    require_scales(scales, weight_dtype or dtype)
-    return _product(Gemm(m, n, k, dtype, weight_dtype or dtype, 1, scales), gpu, impl, engine, cache)
+    weight_dtype, scales = scaled(weight_dtype or dtype, scales)
+    return _product(Gemm(m, n, k, dtype, weight_dtype, 1, scales), gpu, impl, engine, cache)
 
 
 @declared()
@@ -155,11 +155,9 @@ def experts(
     cache: str = DEFAULTS["cache"],
 ) -> Estimate:
     """One GPU's share of a gated expert layer: `inter` / `tp` of the width of `experts` / `ep` experts."""
-    require_scales(scales, weight_dtype or dtype)
+    weight_dtype, scales = scaled(weight_dtype or dtype, scales)
     shape = tokens, hidden, ceil_div(inter, tp), experts, topk
-    return _product(
-        Experts(*shape, routing, dtype, weight_dtype or dtype, ep, scales), gpu, impl, engine, cache
-    )
+    return _product(Experts(*shape, routing, dtype, weight_dtype, ep, scales), gpu, impl, engine, cache)
 
 
 def _product(

@@ -33,6 +33,7 @@ SCALES = {
     "mxfp4": ("fp4",),
     "nvfp4": ("fp4",),
 }
+FP4_SCHEMES = ("mxfp4", "nvfp4")  # as a weights' type, each is fp4 with those scales
 NVFP4 = "fp4:4.5"  # an 8-bit scale for 16 values
 
 _SPELLINGS = {
@@ -54,6 +55,8 @@ _SPELLINGS = {
 def parse_dtype(text: str, argument: str = "dtype") -> str:
     """Our name for a format as people write it: BF16, float16, torch.bfloat16, awq."""
     name = str(text).strip().lower().removeprefix("torch.")
+    if argument == "weight_dtype" and name in FP4_SCHEMES:
+        return name
     name = _SPELLINGS.get(name, name)
     if name not in ELEMENT_BYTES:
         raise unknown(f"`{argument}`", str(text), ELEMENT_BYTES)
@@ -68,12 +71,16 @@ def usual_scales(weight_dtype: str) -> str | None:
     return next((name for name, dtypes in SCALES.items() if base_dtype(weight_dtype) in dtypes), None)
 
 
-def require_scales(scales: str | None, weight_dtype: str) -> None:
+def scaled(weight_dtype: str, scales: str | None) -> tuple[str, str | None]:
+    """The weights' type and their scales, which must suit each other."""
+    if weight_dtype in FP4_SCHEMES:
+        weight_dtype, scales = "fp4", scales or ("nvfp4" if weight_dtype == "nvfp4" else None)
     if scales and weight_dtype not in SCALES[scales]:
         raise InputError(
             f"`scales` {scales} needs {' or '.join(SCALES[scales])} weights, and these are {weight_dtype}; "
             "give `dtype` or `weight_dtype`"
         )
+    return weight_dtype, scales
 
 
 def sized(dtype: str, weight_dtype: str, scales: str | None) -> tuple[str, str]:

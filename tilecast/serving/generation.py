@@ -7,6 +7,7 @@ from tilecast.hw_profiles import Evidence
 from tilecast.model.launch import ceil_div
 from tilecast.model.llm.deployment import Deployment
 from tilecast.model.llm.footprint import Memory
+from tilecast.model.llm.host import Host
 from tilecast.model.llm.step import Operation, Step, range_of, weakest_of
 from tilecast.model.result import Result
 from tilecast.model.timing.power import idle_watts
@@ -24,7 +25,7 @@ class Generation(Result):
     ttft_ms: float
     tpot_ms: float  # the mean time between a request's tokens
     max_gap_ms: float  # the longest
-    wait_ms: float  # of ttft_ms, the wait for room in a step, where `chunk_size` holds prompts back
+    wait_ms: float  # of ttft_ms, the wait for room in a step, where a budget holds prompts back
     prefill: Step  # a typical step of each phase
     decode: Step
     prefill_share: float  # of a request's time, what its own prompt and others' add to decoding
@@ -83,7 +84,8 @@ class Generation(Result):
     def _busy_shares(self) -> list[tuple[Step, float]]:
         phases = (self.prefill, self.prefill_step_share), (self.decode, 1 - self.prefill_step_share)
         overhead_us = self.requests.step_overhead_us
-        return [(step, share * step.time_us / (step.time_us + overhead_us)) for step, share in phases]
+        paced_us = Host.of(self.deployment).paced_us
+        return [(step, share * step.time_us / (paced_us(step) + overhead_us)) for step, share in phases]
 
     @property
     def cost_per_mtok(self) -> float | None:
@@ -97,8 +99,9 @@ class Generation(Result):
 
     @property
     def overhead_ms(self) -> float:
-        """Of a decode step, the engine's fixed costs and `step_overhead_us`."""
+        """Of a decode step, the engine's fixed costs, any wait for its host, and `step_overhead_us`."""
         engine_us = sum(op.time_us for op in self.decode.operations if op.group == "engine")
+        engine_us += Host.of(self.deployment).paced_us(self.decode) - self.decode.time_us
         return (engine_us + self.requests.step_overhead_us) / 1000
 
     @property

@@ -16,6 +16,7 @@ class Serving(TypedDict, total=False):
     output_len: int | None
     mode: str | None
     chunk_size: int | None
+    max_seqs: int | None
     step_overhead_us: float | None
     draft: ModelLike | float | None
     draft_len: int | None
@@ -32,6 +33,7 @@ class Requests:
     draft: Model | float | None
     draft_len: int | None
     acceptance: float
+    max_seqs: int | None = None
 
     @property
     def context(self) -> int:

@@ -11,6 +11,7 @@ from tilecast.model.launch import ceil_div
 from tilecast.model.llm.deployment import Deployment, deploy
 from tilecast.model.llm.description import Model
 from tilecast.model.llm.footprint import Memory
+from tilecast.model.llm.host import Host
 from tilecast.model.llm.operations import Part
 from tilecast.model.llm.step import Step, time_step
 from tilecast.serving.generation import Generation
@@ -49,15 +50,23 @@ class RequestTiming(NamedTuple):
     wait_us: float = 0.0  # before its prefill
     stall_us: float = 0.0  # the longest step that it shares with others' prompts
     mixed_us: float = 0.0  # of `later_us`, all such steps
+    admission_us: float = 0.0  # in the front end, and until the scheduler next looks
+
+    @property
+    def latency_us(self) -> float:
+        return self.admission_us + self.wait_us + self.first_us + self.later_us
 
 
 class Server:
     """One deployment at work on one kind of request."""
 
     def __init__(self, deployment: Deployment, requests: Requests) -> None:
+        if deployment.engine and not requests.chunk_size:
+            requests = replace(requests, chunk_size=deployment.budget.chunk_size)
         self.deployment, self.requests = deployment, requests
         self._drafter = _beside(deployment, requests.draft) if isinstance(requests.draft, Model) else None
-        self._step = cache(partial(time_step, deployment))
+        self.step: Callable[..., Step] = cache(partial(time_step, deployment))
+        self._host = Host.of(deployment)
 
     def memory(self, batch: int) -> Memory:
         """With every request at its full length."""
@@ -69,7 +78,7 @@ class Server:
         requests = self.requests
         tokens = batch * (requests.context + (requests.draft_len or 0))
         require_tokens(tokens, "`batch` times the sum of `input_len` and `output_len`")
-        timing = self._static(batch) if requests.mode == "static" else self._serving(batch)
+        timing = self.timing(batch)
         decoding, later_tokens = timing.decoding, requests.output_len - 1
         tpot_us = timing.later_us / later_tokens if later_tokens else decoding.step_us
         decode_share = decoding.steps * decoding.step_us / (timing.first_us + timing.later_us)
@@ -77,7 +86,7 @@ class Server:
             deployment=self.deployment,
             requests=requests,
             batch=batch,
-            ttft_ms=(timing.wait_us + timing.first_us) / 1000,
+            ttft_ms=(timing.admission_us + timing.wait_us + timing.first_us) / 1000,
             tpot_ms=tpot_us / 1000,
             max_gap_ms=max(timing.stall_us or self._last_step_us(decoding), tpot_us) / 1000,
             wait_ms=timing.wait_us / 1000,
@@ -89,6 +98,25 @@ class Server:
             memory=self.memory(batch),
         )
 
+    def timing(self, batch: int) -> RequestTiming:
+        """Requests beyond the budget of sequences wait for others to end."""
+        admitted, admission_us = (
+            min(batch, self._most_sequences),
+            self._host.front_us(self.requests.input_len),
+        )
+        if self.requests.mode == "static":  # in even waves, of which the last is the one shown
+            turns: float = ceil_div(batch, admitted)
+            timing = self._static(math.ceil(batch / turns))
+        else:
+            serving = self._mixing if self._host.scheduler.mixes_phases else self._alternating
+            timing, turns = serving(admitted), batch / admitted
+            if (
+                self.deployment.engine and 1 < batch == admitted
+            ):  # the rest of this step, and any that is queued
+                admission_us += (0.5 + self._host.scheduler.runs_ahead) * timing.decoding.step_us
+        served_us = timing.wait_us + timing.first_us + timing.later_us
+        return timing._replace(wait_us=timing.wait_us + (turns - 1) * served_us, admission_us=admission_us)
+
     def _static(self, batch: int) -> RequestTiming:
         """The prompts are prefilled together, or as many at a time as a step holds. Then all decode."""
         pp, micro_batch = self.deployment.pp, self._micro_batch(batch)
@@ -96,11 +124,12 @@ class Server:
         rounds, rest = divmod(micro_batch, together)
         prefilling = self._prefilling(together, rounds)
         first_us = rounds * prefilling.total_us + (self._prefilling(rest, rounds).total_us if rest else 0)
-        first_us *= (min(batch, pp) + pp - 1) / pp  # the last micro-batch waits for the first stage
+        # Every step passes the first stage in turn, and the last one then passes the others.
+        first_us = (min(batch, pp) * first_us + (pp - 1) * prefilling.last_us) / pp
         decoding = self._decoding(micro_batch)
         return RequestTiming(prefilling.typical, decoding, first_us, decoding.steps * decoding.step_us)
 
-    def _serving(self, batch: int) -> RequestTiming:
+    def _mixing(self, batch: int) -> RequestTiming:
         """While one request lives, every request in flight is replaced, and so prefilled, once."""
         micro_batch, chunks = self._micro_batch(batch), self._chunks
         decoding = self._decoding(micro_batch)
@@ -108,21 +137,62 @@ class Server:
         if running < micro_batch:  # the others wait for room in a step
             decoding = self._decoding(running)
         steps = chunks + decoding.steps
-        mean_prompts = running * chunks / steps  # in a step, so each step has `most` or one fewer
-        most = min(running, math.ceil(mean_prompts))
+        # With DP attention every rank waits for the slowest, so they all prefill at once.
+        together = min(running, self.deployment.attention_groups)
+        mean_rounds = running / together * chunks / steps  # in a step, so each step has `most` or one fewer
+        most = math.ceil(round(mean_rounds, 9))
 
-        def mixed(prompts: int) -> Prefilling:
+        def mixed(rounds: int) -> Prefilling:
+            prompts = min(running, rounds * together)
             piggybacked_decodes = decoding.typical.parts[0]._replace(batch=running - prompts)
-            return self._prefilling(prompts, STEADY_STEPS, piggybacked_decodes)
+            return self._prefilling(prompts, STEADY_STEPS, piggybacked_decodes, running)
 
         fuller = mixed(most)
         lighter_us = mixed(most - 1).total_us / chunks if most > 1 else decoding.step_us
-        lighter_share = most - mean_prompts
+        lighter_share = most - mean_rounds
         request_us = steps * (lighter_share * lighter_us + (1 - lighter_share) * fuller.total_us / chunks)
-        wait_us, stall_us = request_us * (micro_batch / running - 1), fuller.last_us if most < running else 0
+        wait_us = request_us * (micro_batch / running - 1)
+        stall_us = fuller.last_us if most * together < running or batch > micro_batch else 0
         later_us = request_us - fuller.total_us
         mixed_us = later_us - (steps * lighter_share * lighter_us if most == 1 else 0)
-        return RequestTiming(fuller.typical, decoding, fuller.total_us, later_us, wait_us, stall_us, mixed_us)
+        timing = RequestTiming(
+            fuller.typical, decoding, fuller.total_us, later_us, wait_us, stall_us, mixed_us
+        )
+        return self._pipelined(timing, fuller, batch)
+
+    def _alternating(self, batch: int) -> RequestTiming:
+        """Prompts run first and alone, so every decode stalls until their last chunk is done."""
+        micro_batch = self._micro_batch(batch)
+        decoding = self._decoding(micro_batch)
+        arriving = max(self.deployment.attention_groups, math.ceil(micro_batch / (1 + decoding.steps)))
+        together = min(micro_batch, arriving, self._prompts_a_step)
+        own = self._prefilling(together, STEADY_STEPS, in_flight=micro_batch)
+        others_us = (micro_batch / together - 1) * own.total_us
+        wait_us, mixed_us = (0.0, others_us) if decoding.steps else (others_us, 0.0)
+        stall_us = own.total_us + decoding.step_us if batch > together else 0
+        later_us = decoding.steps * decoding.step_us + mixed_us
+        timing = RequestTiming(own.typical, decoding, own.total_us, later_us, wait_us, stall_us, mixed_us)
+        return self._pipelined(timing, own, batch)
+
+    def _pipelined(self, timing: RequestTiming, own: Prefilling, batch: int) -> RequestTiming:
+        """A prompt's chunks follow one another through the stages, in turns that other micro-batches lose."""
+        pp = self.deployment.pp
+        turn_us = (own.total_us - own.last_us) / pp
+        timing, lost_us = (
+            timing._replace(first_us=own.total_us - (pp - 1) * turn_us),
+            (min(batch, pp) - 1) * turn_us,
+        )
+        if not timing.decoding.steps:
+            return timing._replace(wait_us=timing.wait_us + lost_us)
+        return timing._replace(later_us=timing.later_us + lost_us, mixed_us=timing.mixed_us + lost_us)
+
+    @property
+    def _most_sequences(self) -> int:
+        """An engine's budget holds for each group of DP attention, and for each stage of a pipeline."""
+        deployment = self.deployment
+        groups = deployment.attention_groups * deployment.pp
+        usual = deployment.budget.max_seqs if deployment.engine else MAX_TOKENS
+        return groups * (self.requests.max_seqs or usual)
 
     def _micro_batch(self, batch: int) -> int:
         """A pipeline keeps one micro-batch in each stage, so a request meets only those of its own."""
@@ -140,21 +210,27 @@ class Server:
             return MAX_TOKENS
         return max(1, chunk_size // self.requests.input_len) * self.deployment.attention_groups
 
-    def _prefilling(self, prompts: int, in_a_row: int, piggybacked_decodes: Part | None = None) -> Prefilling:
+    def _prefilling(
+        self, prompts: int, in_a_row: int, piggybacked_decodes: Part | None = None, in_flight: int = 0
+    ) -> Prefilling:
         """Each chunk reads the weights and the earlier cache again."""
         input_len, chunks = self.requests.input_len, self._chunks
         chunk_size = self.requests.chunk_size or input_len
         others = (piggybacked_decodes,) if piggybacked_decodes and piggybacked_decodes.batch else ()
+
+        # Requests of one length end together, so their successors share a step, and the host's work on it.
+        sharing = max(1.0, min(in_flight, self._prompts_a_step) / prompts)
 
         def chunk(index: int) -> Part:
             end = min(input_len, (index + 1) * chunk_size)
             return Part("prefill", prompts, end - index * chunk_size, end)
 
         def step(index: int) -> Step:
-            return self._step(chunk(index), *others, in_a_row=in_a_row * chunks)
+            return self.step(chunk(index), *others, in_a_row=in_a_row * chunks)
 
         def step_us(index: int) -> float:
-            return step(index).time_us + self._draft_us(chunk(index)) + self.requests.step_overhead_us
+            paced_us = max(step(index).time_us, self._host.paced_us(step(index)) / sharing)
+            return paced_us + self._draft_us(chunk(index)) + self.requests.step_overhead_us
 
         last_us = step_us(chunks - 1)
         if chunks == 1:
@@ -167,19 +243,27 @@ class Server:
         first, last = requests.input_len + 1, requests.input_len + max(1, requests.output_len - 1)
         middle = round((first + last) / 2)
         in_a_row = STEADY_STEPS if requests.mode == "serving" else last - first + 1
-        step = partial(_decode_step, self.deployment, batch, in_a_row)
-        speculation = self._speculation(partial(step, middle))
+        speculation = self._speculation(partial(_decode_step, self.deployment, batch, in_a_row, middle))
         draft_len = speculation.draft_len if speculation else 0
-        step_us = _mean(lambda context: step(context, draft_len).time_us, first, last)
+        groups, q_len = self.deployment.attention_groups, 1 + draft_len
+        tokens = ceil_div(batch, groups) * q_len
+        padding = groups * ((self._host.padded(tokens) - tokens) // q_len)
+
+        def step(context: int, *others: Part) -> Step:
+            return self.step(Part("decode", batch, q_len, context + draft_len), *others, in_a_row=in_a_row)
+
+        # A graph's spare places hold tokens with no cache.
+        spare = [Part("decode", padding, q_len, q_len)] if padding else []
+        step_us = _mean(lambda context: self._host.paced_us(step(context, *spare)), first, last)
         step_us += requests.step_overhead_us + (1000 * speculation.draft_ms if speculation else 0)
         steps = (requests.output_len - 1) / (speculation.tokens_per_step if speculation else 1)
-        return Decoding(steps, step_us, step(middle, draft_len), speculation)
+        return Decoding(steps, step_us, step(middle), speculation)
 
     def _last_step_us(self, decoding: Decoding) -> float:
         """The decode step over the longest cache."""
         part = decoding.typical.parts[0]
         last = part._replace(kv_len=max(part.kv_len, self.requests.context - 1))
-        return decoding.step_us * max(1.0, self._step(last).time_us / self._step(part).time_us)
+        return decoding.step_us * max(1.0, self.step(last).time_us / self.step(part).time_us)
 
     def _speculation(self, step: Callable[[int], Step]) -> Speculation | None:
         requests, draft = self.requests, self.requests.draft

@@ -66,7 +66,9 @@ INPUTS = {
     **_section(
         "Number formats",
         Input("dtype", "Of the activations: bf16, fp16, fp8, int8, fp4 or fp32.", "bf16", form=DTYPE),
-        Input("weight_dtype", "Of the weights: also int4, fp4.", auto="as stored, or `dtype`", form=DTYPE),
+        Input(
+            "weight_dtype", "Of the weights: also int4, fp4, nvfp4.", auto="as stored, or `dtype`", form=DTYPE
+        ),
         _one_of(
             "scales", "How narrow weights are scaled: {}.", auto="tensor, or mxfp4", choices=tuple(SCALES)
         ),

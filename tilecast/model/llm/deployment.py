@@ -6,12 +6,13 @@ from typing import Any, NamedTuple, TypedDict, Unpack
 
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Engine, EngineLike, Gpu, GpuLike, load_engine, load_gpu, schema
-from tilecast.hw_profiles.engine import Budget
+from tilecast.hw_profiles.engine import Budget, Fusions
 from tilecast.hw_profiles.engine_memory import EngineMemory
-from tilecast.model.dtypes import ELEMENT_BYTES, has_tensor_cores
+from tilecast.model.dtypes import ELEMENT_BYTES, FP4_SCHEMES, has_tensor_cores
 from tilecast.model.inputs import DEFAULTS
 from tilecast.model.launch import ceil_div
 from tilecast.model.llm.checkpoints.load import ModelLike, load_model
+from tilecast.model.llm.checkpoints.quantisation import NVFP4
 from tilecast.model.llm.description import Model
 from tilecast.model.llm.formats import PLAIN, Format
 from tilecast.model.llm.layers import Layer, LinearAttention, Matrix, Mlp
@@ -25,6 +26,7 @@ from tilecast.model.workloads import NETWORK_GBPS, Gemm
 
 MAX_GPUS, NODE_GPUS = 1024, schema.NODE_GPUS
 PLAIN_BUDGET = Budget.model_construct(chunk_size=8192, max_seqs=1024)  # with no engine
+NO_FUSIONS = Fusions.model_construct()
 PLAIN_MEMORY = EngineMemory.model_construct(fraction=DEFAULTS["memory_fraction"])
 
 
@@ -141,6 +143,10 @@ class Deployment:
         return self.engine.budget(self.gpu) if self.engine else PLAIN_BUDGET
 
     @property
+    def fusions(self) -> Fusions:
+        return self.engine.fusions if self.engine and self.gpu.has("async_mma") else NO_FUSIONS
+
+    @property
     def memory_rules(self) -> EngineMemory:
         return self.engine.memory if self.engine else PLAIN_MEMORY
 
@@ -155,13 +161,15 @@ class Deployment:
     @property
     def weight_dtype(self) -> str:
         """Of most of the layers' matrices."""
-        return self.given_weight_dtype or _narrower(self.dtype, self.model.weight_dtype)
+        return self._given_dtype or _narrower(self.dtype, self.model.weight_dtype)
 
     @property
     def expert_dtype(self) -> str:
-        return self.given_weight_dtype or _narrower(
-            self.dtype, self.model.expert_dtype or self.model.weight_dtype
-        )
+        return self._given_dtype or _narrower(self.dtype, self.model.expert_dtype or self.model.weight_dtype)
+
+    @property
+    def _given_dtype(self) -> str | None:
+        return "fp4" if self.given_weight_dtype == "nvfp4" else self.given_weight_dtype
 
     @property
     def wide_dtype(self) -> str:
@@ -170,6 +178,8 @@ class Deployment:
 
     def format(self, kind: Layer, matrix: str) -> Format:
         """Of a matrix that may be quantised: the checkpoint's, unless another type was asked for."""
+        if self.given_weight_dtype == "nvfp4":  # NVIDIA's recipe spares the attention of a model with experts
+            return PLAIN[self.wide_dtype] if self.model.moe and kind in self.model.attention else NVFP4
         return _format(self.model.stored(kind, matrix), self.given_weight_dtype, self.dtype)
 
     @property
@@ -235,7 +245,14 @@ class Deployment:
 def deploy(model: ModelLike, gpu: GpuLike, **options: Unpack[Options]) -> Deployment:
     """Fill in the defaults of options that a public call has checked."""
     given: dict[str, Any] = DEFAULTS | options
-    model, dtype = load_model(model), given["dtype"]
+    model, dtype, engine = load_model(model), given["dtype"], load_engine(given["engine"])
+    weight_dtype = given["weight_dtype"]
+    if weight_dtype in FP4_SCHEMES:
+        stored = {its.scales for kind in model.kinds for _, its in kind.formats}
+        if weight_dtype in stored and (engine or weight_dtype == "nvfp4"):  # it names the checkpoint as it is
+            weight_dtype = None
+        elif weight_dtype == "mxfp4":
+            weight_dtype = "fp4"
     return _deployment(
         id(model),
         model,
@@ -245,13 +262,13 @@ def deploy(model: ModelLike, gpu: GpuLike, **options: Unpack[Options]) -> Deploy
         given["ep"],
         given["dp_attention"],
         dtype,
-        given["weight_dtype"],
+        weight_dtype,
         given["kv_dtype"]
         or model.kv_dtype
         or (dtype if ELEMENT_BYTES[dtype] > 1 or dtype == "fp8" else "bf16"),
         parse_routing(given["routing"]),
         given["impl"],
-        load_engine(given["engine"]),
+        engine,
         options.get("memory_fraction"),
         given["weight_bytes"],
         given["network"] or NETWORK_GBPS,

@@ -53,7 +53,10 @@ def _residual(deployment: Deployment, tokens: int) -> Calls:
     model = deployment.model
     hidden, streams = model.hidden, model.streams
     adds = model.layers if model.norms == 1 else model.sublayers
-    yield Call("add and norm", "elementwise", _add_and_norm(deployment, tokens), adds)
+    reduced_bytes = tokens * hidden * ELEMENT_BYTES[deployment.wide_dtype]
+    all_reduces = deployment.attention_groups == 1 and 1 < deployment.tp <= deployment.gpu.link_gpus
+    fused = all_reduces and reduced_bytes <= deployment.fusions.allreduce_norm_bytes
+    yield Call("add and norm", "elementwise", _add_and_norm(deployment, tokens), adds, hidden=fused)
     if model.norms > 2 and deployment.engine:  # a bare step fuses these too
         alone = one_pass(deployment, "norm", tokens, hidden, hidden, flops=3, reduces=True)
         yield alone._replace(repeats=model.layers * (model.norms - 2))
@@ -96,10 +99,14 @@ def _mixture(deployment: Deployment, moe: Moe, own_tokens: int, tokens: int) -> 
     # For experts with no gate, gated ones with the same weights and FLOPs stand in.
     width = ceil_div((2 + moe.gated) * moe.width, 3 * deployment.expert_tp)
     shape = tokens, hidden, width, moe.experts, moe.topk, deployment.routing
-    routed = Experts(*shape, *deployment.gemm_dtypes(stored), deployment.ep, deployment.scales(stored))
+    dtype, weight_dtype = deployment.gemm_dtypes(stored)
+    if stored.scales == "mxfp4" and dtype == deployment.wide_dtype and deployment.fusions.mxfp4_takes_fp8:
+        dtype = "fp8" if deployment.gpu.fp4_speedup else dtype
+    routed = Experts(*shape, dtype, weight_dtype, deployment.ep, deployment.scales(stored))
     yield Call(EXPERTS, "experts", routed, stand_in=not moe.gated)
     if moe.shared_width:
-        yield from _mlp(deployment, moe, own_tokens)
+        beside = tokens <= deployment.fusions.shared_expert_tokens
+        yield from (call._replace(hidden=beside) for call in _mlp(deployment, moe, own_tokens))
     if deployment.attention_groups == 1:  # every GPU already has every token
         yield from _all_reduce(deployment, gpus, tokens)
     elif deployment.ep == 1:

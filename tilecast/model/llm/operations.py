@@ -54,6 +54,7 @@ class Call(NamedTuple):
     workload: Workload
     repeats: int = 1
     stand_in: bool = False  # the workload only resembles what runs, so its timings are no evidence
+    hidden: bool = False  # it runs inside or beside another call, so only its HBM traffic adds time
 
 
 Calls = Iterator[Call]

@@ -44,14 +44,16 @@ class Step(Result, Sustainable):
 
     deployment: Deployment
     parts: tuple[Part, ...]
-    _calls: tuple[tuple[str, Group, int, Estimate, float], ...]  # each an Operation, before the power limit
+    _calls: tuple[
+        tuple[str, Group, int, Estimate, float, Load], ...
+    ]  # each an Operation and its load, unthrottled
     time_us: float
     throttle_us: float  # of time_us, what the power limit adds
 
     @cached_property
     def operations(self) -> tuple[Operation, ...]:
         slowdown = self.time_us / (self.time_us - self.throttle_us)
-        return tuple(Operation(*call[:-1], call[-1] * slowdown) for call in self._calls)
+        return tuple(Operation(*call[:4], call[4] * slowdown) for call in self._calls)
 
     @property
     def phase(self) -> str:
@@ -143,22 +145,27 @@ def time_step(deployment: Deployment, *parts: Part, in_a_row: float = 1) -> Step
     """One of `in_a_row` like steps: the power limit acts on the whole stretch."""
     gpu = deployment.gpu
     estimate_of = estimator(gpu, deployment.impl, deployment.engine)
-    counts: dict[tuple[str, Group, Workload, bool], int] = defaultdict(int)
+    counts: dict[tuple[str, Group, Workload, bool, bool], int] = defaultdict(int)
     for times, its_calls in forward_calls(deployment, parts):
-        for name, group, work, repeats, stand_in in its_calls:
-            counts[name, group, work, stand_in] += times * repeats
+        for name, group, work, repeats, stand_in, hidden in its_calls:
+            counts[name, group, work, stand_in, hidden] += times * repeats
     calls, free_us = [], 0.0
-    for (name, group, work, stand_in), count in counts.items():
+    for (name, group, work, stand_in, hidden), count in counts.items():
         estimate = estimate_of(work, group == "elementwise", stand_in)
-        time_us = count * (estimate.time_us - estimate.throttle_us)
-        calls.append((name, group, count, estimate, time_us))
+        time_us = count * (estimate.busy_us.hbm if hidden else estimate.time_us - estimate.throttle_us)
+        calls.append((name, group, count, estimate, time_us, added_load(estimate, hidden)))
         free_us += time_us
     throttle = throttle_us(gpu, _load_of(calls), in_a_row) if may_throttle(gpu, in_a_row * free_us) else 0.0
     return Step(deployment, parts, tuple(calls), free_us + throttle, throttle)
 
 
-def _load_of(calls: Iterable[tuple[str, Group, int, Estimate, float]]) -> Load:
-    return Load.total([(count, estimate.load) for _, _, count, estimate, _ in calls])
+def added_load(estimate: Estimate, hidden: bool) -> Load:
+    """What a call adds to its step."""
+    return estimate.load._replace(time_us=estimate.busy_us.hbm, clocked_us=0.0) if hidden else estimate.load
+
+
+def _load_of(calls: Iterable[tuple[str, Group, int, Estimate, float, Load]]) -> Load:
+    return Load.total([(count, load) for _, _, count, _, _, load in calls])
 
 
 @lru_cache(maxsize=8)

@@ -15,7 +15,7 @@ from tilecast.model.llm.deployment import Deployment
 from tilecast.model.llm.forward import forward_calls, head_calls
 from tilecast.model.llm.layers import Layer
 from tilecast.model.llm.operations import Call, Part, Parts, count_tokens, fullest_share
-from tilecast.model.llm.step import estimator
+from tilecast.model.llm.step import added_load, estimator
 from tilecast.model.timing.power import Load, idle_watts, throttle_us
 from tilecast.model.workloads import HostWork
 
@@ -120,13 +120,13 @@ class Costs:
 
     def _sums(self, layers: Iterable[tuple[int, Iterable[Call]]]) -> Sums:
         counted = [
-            (times * repeats, self._estimate(work, group == "elementwise", stand_in))
+            (times * repeats, self._estimate(work, group == "elementwise", stand_in), hidden)
             for times, calls in layers
-            for _, group, work, repeats, stand_in in calls
+            for _, group, work, repeats, stand_in, hidden in calls
             if not isinstance(work, HostWork)
         ]
-        launches = sum([count * len(estimate.launches) for count, estimate in counted])
-        return *Load.total([(count, estimate.load) for count, estimate in counted]), launches
+        launches = sum([count * len(estimate.launches) for count, estimate, _ in counted])
+        return *Load.total([(count, added_load(call, hidden)) for count, call, hidden in counted]), launches
 
 
 def costs_of(deployment: Deployment) -> Costs:

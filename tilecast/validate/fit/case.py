@@ -25,6 +25,7 @@ class Case:
     fitted: bool = True  # else it is only scored
     weight: float = 1.0
     replayed: bool = False  # a simulated run, which is slow to predict and jumps as requests change steps
+    served: bool = False  # whole requests in closed form, which steer only the engines' host costs
 
 
 class Scored(NamedTuple):

@@ -31,14 +31,18 @@ def refit(
 ) -> Fit:
     """Fit our kernels' runs, then our servers', then what is left to published ones, each from its priors.
 
+    Published requests come last, once the kernels' times are settled.
     With `families`, all other constants stay as they are, and only cases that those families move are scored.
     """
     gpus = {name: load_gpu(name) for name in gpu_names()}
     constants = [one for one in builtin_constants(gpus) if not families or _owner(one) in families]
     values: dict[Constant, float] = {}
     scored: list[Scored] = []
-    for source in ("recorded", "replayed", "published"):
-        stage, own_runs = [case for case in cases if _source(case) == source], source != "published"
+    for source in ("recorded", "replayed", "published", "served"):
+        stage, own_runs = (
+            [case for case in cases if _source(case) == source],
+            source in ("recorded", "replayed"),
+        )
         if families and source != "replayed":  # a run's figures are scored together
             stage = list(moved_by(constants, unfitted(stage, gpus), gpus))
         if not stage:
@@ -48,7 +52,7 @@ def refit(
             constant: constant.prior
             for constant in constants
             if constant not in values
-            and (source != "replayed" or constant.family in ENGINES)
+            and (source not in ("replayed", "served") or constant.family in ENGINES)
             and (own_runs or constant.family or constant.name not in NOT_FROM_PUBLISHED)
         }
         result = fit(stage, gpus, priors, folded)
@@ -98,7 +102,9 @@ def _save_accuracy(result: Fit, families: Collection[str]) -> None:
 
 
 def _source(case: Case) -> str:
-    return "replayed" if case.replayed else "recorded" if case.evidence == "measured" else "published"
+    if case.replayed or case.served:
+        return "replayed" if case.replayed else "served"
+    return "recorded" if case.evidence == "measured" else "published"
 
 
 def _owner(constant: Constant) -> str:
