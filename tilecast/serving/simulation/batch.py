@@ -1,10 +1,9 @@
 """A request on its way through a server, and a batch of them that decode together."""
 
 import heapq
-from collections.abc import Iterator
+import math
 from dataclasses import dataclass
 
-from tilecast.model.llm.operations import Part
 from tilecast.serving.simulation.traffic import Request
 
 
@@ -51,44 +50,44 @@ class Served:
 class Batch:
     """Decodes that step together. It keeps only sums, so a step takes the same time whatever their number."""
 
-    def __init__(self, window: int) -> None:
-        self.members: dict[
-            Served, tuple[int, float, float, bool]
-        ] = {}  # step joined, growths, past the window
+    def __init__(self) -> None:
+        self.members: dict[Served, tuple[int, float, float]] = {}  # the step that it joined, and its growths
         self.joined: list[Served] = []  # since its last step
         self.byte_growth = 0.0  # in each step
         self.free_s = self.token_s = 0.0  # when its last step left the GPU, and when it reached the clients
-        self._window, self._step = window, 0
+        self._step = 0
         self._ends: list[tuple[int, int, Served]] = []
-        self._sums = [0, 0.0, 0.0], [0, 0.0, 0.0]  # sequences, tokens and growth: within the window, and past
+        # Sums of each member's context and its growth in a step, and of their squares and product.
+        self._tokens = self._growth = self._tokens2 = self._growth2 = self._product = 0.0
 
     def add(self, one: Served, end_bytes: float) -> None:
-        token_growth = (one.end_context + 1 - one.context) / one.steps
-        byte_growth = (end_bytes - one.own_bytes) / one.steps
-        past = 0 < self._window < (one.context + one.end_context) / 2
-        self.members[one] = self._step, token_growth, byte_growth, past
-        self._count(past, 1, one.context, token_growth, byte_growth)
+        growth = (one.end_context + 1 - one.context) / one.steps
+        self.members[one] = self._step, growth, (byte_growth := (end_bytes - one.own_bytes) / one.steps)
+        self._count(1, one.context, growth, byte_growth)
         self.joined.append(one)
         heapq.heappush(self._ends, (self._step + one.steps, one.number, one))
 
     def remove(self, one: Served) -> None:
         """Bring its own figures up to date."""
-        joined, token_growth, byte_growth, past = self.members.pop(one)
+        joined, growth, byte_growth = self.members.pop(one)
         steps = self._step - joined
-        self._count(past, -1, -one.context - steps * token_growth, -token_growth, -byte_growth)
-        one.steps, one.context = one.steps - steps, one.context + round(steps * token_growth)
+        self._count(-1, one.context + steps * growth, growth, byte_growth)
+        one.steps, one.context = one.steps - steps, one.context + round(steps * growth)
         one.own_bytes += steps * byte_growth
         if one.steps:
             self._ends = [end for end in self._ends if end[2] is not one]
             heapq.heapify(self._ends)
             self.joined = [other for other in self.joined if other is not one]
 
-    def parts(self, q_len: int) -> list[Part]:
-        return [
-            Part("decode", int(count), q_len, round(tokens / count) + q_len - 1)
-            for count, tokens, _ in self._sums
-            if count
-        ]
+    @property
+    def context(self) -> float:
+        """The mean."""
+        return self._tokens / len(self.members)
+
+    @property
+    def spread(self) -> float:
+        """The contexts' standard deviation over their mean."""
+        return math.sqrt(max(0.0, self._tokens2 * len(self.members) / self._tokens**2 - 1))
 
     @property
     def steps_to_an_end(self) -> int:
@@ -97,16 +96,19 @@ class Batch:
     def advance(self, steps: int) -> list[Served]:
         """Returns those that have had their last step."""
         self._step += steps
-        for sums in self._sums:
-            sums[1] += steps * sums[2]
-        return [*self._ended()]
-
-    def _ended(self) -> Iterator[Served]:
+        self._tokens += steps * self._growth
+        self._tokens2 += steps * (2 * self._product + steps * self._growth2)
+        self._product += steps * self._growth2
+        ended = []
         while self._ends and self._ends[0][0] <= self._step:
-            self.remove(one := heapq.heappop(self._ends)[2])
-            yield one
+            ended.append(heapq.heappop(self._ends)[2])
+            self.remove(ended[-1])
+        return ended
 
-    def _count(self, past: bool, count: int, tokens: float, token_growth: float, byte_growth: float) -> None:
-        sums = self._sums[past]
-        sums[:] = sums[0] + count, sums[1] + tokens, sums[2] + token_growth
-        self.byte_growth += byte_growth
+    def _count(self, sign: int, tokens: float, growth: float, byte_growth: float) -> None:
+        self._tokens += sign * tokens
+        self._growth += sign * growth
+        self._tokens2 += sign * tokens**2
+        self._growth2 += sign * growth**2
+        self._product += sign * tokens * growth
+        self.byte_growth += sign * byte_growth

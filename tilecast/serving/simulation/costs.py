@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
+from operator import mul
+from statistics import NormalDist
 from typing import NamedTuple
 
 from tilecast.model.launch import ceil_div
@@ -21,7 +23,10 @@ from tilecast.model.workloads import HostWork
 
 STEADY_STEPS = 10_000  # enough for the power limit to have settled
 # Rounded sizes in each doubling. GEMMs take most of the time, and step up with each wave of tiles.
-TOKEN_SIZES, PROMPT_SIZES, BATCH_SIZES, CONTEXT_SIZES = 16, 4, 8, 4
+TOKEN_SIZES, PROMPT_SIZES, BATCH_SIZES, CONTEXT_SIZES = 16, 4, 8, 2
+RAGGED_LENGTHS = 16  # different contexts that stand for a batch's
+EVEN = 0.05  # a batch whose contexts spread less than this is taken as even
+GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 class Cost(NamedTuple):
@@ -44,8 +49,8 @@ class Costs:
         self._tokenwise, self._attention = cache(self._tokenwise_sums), cache(self._attention_sums)
         self._head = cache(lambda rows: self._sums([(1, head_calls(deployment, rows))]))
 
-    def step(self, prompts: Parts, decodes: Parts, padded: Callable[[int, bool], int]) -> Cost:
-        """Each of `decodes` has its sequences' mean length."""
+    def step(self, prompts: Parts, decodes: Parts, spread: float, padded: Callable[[int, bool], int]) -> Cost:
+        """`decodes` is at most one part, with the mean context. `spread` is the contexts' about that mean."""
         deployment, parts = self.deployment, [*prompts, *decodes]
         own = fullest_share(parts, deployment.attention_groups)
         tokens, own_tokens = count_tokens(parts), count_tokens(own)
@@ -58,33 +63,31 @@ class Costs:
         tp_group = fullest_share(parts, deployment.stage_gpus // deployment.tp)
         rows = _rounded(sum([part.sampled for part in tp_group]), BATCH_SIZES)
         terms = [(in_graph / size, self._tokenwise(size, others)), (1.0, self._head(rows))]
-        terms += self._mixed(prompts, decodes) if prompts else self._decoding(decodes)
-        return self._cost(terms)
+        if prompts:
+            return self._cost(terms + self._mixed(prompts, next(iter(decodes), None), spread))
+        return self._cost(terms + self._decoding(decodes[0], 2 ** round(math.log2(spread)) if spread > EVEN else 0))
 
-    def _decoding(self, decodes: Parts) -> Terms:
-        """Between two rounded contexts. Sequences on either side of a window each count by their share."""
-        batch, terms = sum([part.batch for part in decodes]), []
-        size = _rounded(batch, BATCH_SIZES)
-        for _, count, q_len, kv_len in decodes:
-            gap = 1 << max(4, kv_len.bit_length() - CONTEXT_SIZES.bit_length())
-            below, above = kv_len - kv_len % gap, kv_len % gap / gap
-            for share, context in ((1 - above, max(q_len, below)), (above, below + gap)):
-                terms.append((share * count / size, self._attention(Part("decode", size, q_len, context))))
-        return terms
+    def _decoding(self, decodes: Part, spread: float) -> Terms:
+        """Between two rounded contexts."""
+        _, batch, q_len, kv_len = decodes
+        size, gap = _rounded(batch, BATCH_SIZES), 1 << max(4, kv_len.bit_length() - CONTEXT_SIZES.bit_length())
+        below, above = kv_len - kv_len % gap, kv_len % gap / gap
+        return [
+            (share * batch / size, self._attention((), Part("decode", size, q_len, context), spread))
+            for share, context in ((1 - above, max(q_len, below)), (above, below + gap))
+        ]
 
-    def _mixed(self, prompts: Parts, decodes: Parts) -> Terms:
+    def _mixed(self, prompts: Parts, decodes: Part | None, spread: float) -> Terms:
         """The prompts scale with their scores. What the decodes add to that launch scales with their keys."""
         longest, *rest = sorted(prompts, key=_scores, reverse=True)
-        rounded = [_like([longest], PROMPT_SIZES), *([_like(rest, 2)] if rest else [])]
-        alone, scale = self._attention(*rounded), sum(map(_scores, prompts)) / sum(map(_scores, rounded))
+        rounded = _like([longest], PROMPT_SIZES), *([_like(rest, 2)] if rest else [])
+        alone, scale = self._attention(rounded), sum(map(_scores, prompts)) / sum(map(_scores, rounded))
         if not decodes:
             return [(scale, alone)]
-        beside = [
-            Part("decode", _rounded(batch, 2), q_len, max(q_len, _rounded(kv_len, 2)))
-            for _, batch, q_len, kv_len in decodes
-        ]
-        added = sum(map(_scores, decodes)) / sum(map(_scores, beside))
-        return [(scale - added, alone), (added, self._attention(*rounded, *beside))]
+        _, batch, q_len, kv_len = decodes
+        beside = Part("decode", _rounded(batch, 1), q_len, max(q_len, _rounded(kv_len, 1)))
+        added = _scores(decodes) / _scores(beside)
+        return [(scale - added, alone), (added, self._attention(rounded, beside, float(round(spread))))]
 
     def _cost(self, terms: Terms) -> Cost:
         time_us = clocked_us = chip_uj = hbm_uj = launches = 0.0
@@ -104,11 +107,11 @@ class Costs:
         each = min(own_tokens, ceil_div(other_tokens, groups or 1))
         parts = [own, Part("prefill", min(groups, round(other_tokens / each)), each, each)] if each else [own]
         rows = sum(part.batch for part in fullest_share(parts, deployment.stage_gpus // deployment.tp))
-        sums = self._sums(forward_calls(deployment, parts)), self._attention(own), self._head(rows)
+        sums = self._sums(forward_calls(deployment, parts)), self._attention((own,)), self._head(rows)
         return [whole - attention - head for whole, attention, head in zip(*sums, strict=True)]
 
-    def _attention_sums(self, *parts: Part) -> Sums:
-        deployment = self.deployment
+    def _attention_sums(self, prompts: Parts, decodes: Part | None = None, spread: float = 0) -> Sums:
+        deployment, parts = self.deployment, [*(_ragged(decodes, spread) if decodes else ()), *prompts]
 
         def calls(layer: Layer) -> Iterable[Call]:
             projections = deployment.weights[layer].keys() - {"KV expansion"}
@@ -154,3 +157,17 @@ def _like(prompts: Parts, per_doubling: int) -> Part:
     q_len = max(1, _rounded(tokens / batch, per_doubling))
     cached = sum(map(_scores, prompts)) / tokens - (tokens / batch + 1) / 2
     return Part("prefill", batch, q_len, q_len + (_rounded(cached, 2) if cached > math.sqrt(q_len) else 0))
+
+
+def _ragged(decodes: Part, spread: float) -> list[Part]:
+    """Lognormal contexts with this mean and spread, in no order. Equal ones would all end a wave together."""
+    kinds = min(decodes.batch, RAGGED_LENGTHS) if spread else 1
+    normal = NormalDist(0, math.sqrt(math.log(1 + spread**2)) or 1)
+    places = sorted(range(kinds), key=lambda place: (place + 1) * GOLDEN % 1)
+    sizes = [math.exp(normal.inv_cdf((place + 0.5) / kinds)) for place in places]
+    counts = [(decodes.batch + turn) // kinds for turn in range(kinds)]
+    unit = decodes.batch * decodes.kv_len / sum(map(mul, counts, sizes))
+    return [
+        Part("decode", count, decodes.q_len, max(decodes.q_len, round(unit * size)))
+        for count, size in zip(counts, sizes, strict=True)
+    ]

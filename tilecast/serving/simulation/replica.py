@@ -25,11 +25,6 @@ class Replica:
         self.chunk_size, self.q_len = plan.chunk_size or budget.chunk_size, 1 + plan.draft_len
         self.step_tokens = groups * self.chunk_size
         self.max_seqs = groups * min(plan.max_seqs or budget.max_seqs, max(1, self.chunk_size // self.q_len))
-        # Attention's cost stops growing at a window, or at the keys that an indexer picks.
-        limits = (
-            getattr(kind, key, 0) for kind in deployment.model.attention for key in ("window", "index_topk")
-        )
-        self.window: int = max(limits, default=0)
 
         drafter = _beside(deployment, plan.draft) if isinstance(plan.draft, Model) else None
         self._draft_costs = costs_of(drafter) if drafter else None
@@ -50,14 +45,15 @@ class Replica:
         return self.memory.pool_bytes * self.deployment.attention_groups
 
     def decodes(self, batch: Batch) -> list[Part]:
-        return batch.parts(self.q_len)
+        return [Part("decode", len(batch.members), self.q_len, round(batch.context) + self.q_len - 1)]
 
-    def step(self, prompts: list[Part], decodes: list[Part]) -> tuple[float, float, float, float]:
+    def step(self, prompts: list[Part], batch: Batch | None) -> tuple[float, float, float, float]:
         """Seconds to prepare it, to launch it and to run it; and its joules beyond the idle power."""
         host, groups = self.host, self.deployment.attention_groups
-        gpu_us, microjoules, launches = self._costs.step(prompts, decodes, host.padded)
+        decodes, spread = (self.decodes(batch), batch.spread) if batch else ([], 0.0)
+        gpu_us, microjoules, launches = self._costs.step(prompts, decodes, spread, host.padded)
         if self.plan.draft:
-            draft_us = self._draft_us(prompts, decodes)
+            draft_us = self._draft_us(prompts, decodes, spread)
             gpu_us, microjoules = gpu_us + draft_us, microjoules * (1 + draft_us / gpu_us)
         parts = prompts + decodes
         sequences = ceil_div(sum([part.batch for part in parts]), groups)
@@ -66,13 +62,13 @@ class Replica:
         joules = microjoules * self.deployment.stage_gpus / 1e6
         return host.prepare_us(sequences) / 1e6, launch_us / 1e6, gpu_us / 1e6, joules
 
-    def _draft_us(self, prompts: list[Part], decodes: list[Part]) -> float:
+    def _draft_us(self, prompts: list[Part], decodes: list[Part], spread: float) -> float:
         """A draft model reads each prompt too. A draft that is a share of a step only decodes."""
         costs, padded = self._draft_costs or self._costs, self.host.padded
         share = 1.0 if isinstance(self.plan.draft, Model) else self.plan.draft or 0.0
         plain = [part._replace(q_len=1) for part in decodes]
-        time_us = share * self.plan.draft_len * costs.step([], plain, padded).time_us if plain else 0.0
-        return time_us + (costs.step(prompts, [], padded).time_us if prompts and self._draft_costs else 0.0)
+        time_us = share * self.plan.draft_len * costs.step([], plain, spread, padded).time_us if plain else 0.0
+        return time_us + (costs.step(prompts, [], 0, padded).time_us if prompts and self._draft_costs else 0.0)
 
 
 def _no_room(memory: Memory, tp: str) -> str:

@@ -35,7 +35,7 @@ class Worker:
         self._prefilling: list[Served] = []
         self._running: dict[Served, Batch | None] = {}  # in the order of admission
         # A pipeline has a batch for each stage, since a decode must leave the last before it goes on.
-        self._batches = deque(Batch(replica.window) for _ in range(replica.deployment.pp))
+        self._batches = deque(Batch() for _ in range(replica.deployment.pp))
         self._stages_s = [0.0] * replica.deployment.pp  # when each is next free
         self._launched: deque[Launched] = deque()
         self._depth = replica.deployment.pp + replica.host.scheduler.runs_ahead
@@ -72,7 +72,7 @@ class Worker:
         return step.ended
 
     def _launch(self) -> int | None:
-        """None if nothing can run. For a step that may repeat, its shortest mean context; else 0."""
+        """None if nothing can run. For a step that may repeat, its mean context; else 0."""
         replica = self.replica
         for _ in range(len(self._batches)):
             self._batches.rotate()
@@ -87,8 +87,7 @@ class Worker:
             return None
         decoding = bool(batch.members) and (replica.host.scheduler.mixes_phases or not chunks)
         prompts = [Part("prefill", 1, tokens, one.computed) for one, tokens in chunks]
-        parts = replica.decodes(batch) if decoding else []
-        start_s, end_s, gpu_s = self._occupy(prompts, parts, batch.free_s if decoding else 0.0)
+        start_s, end_s, gpu_s = self._occupy(prompts, batch if decoding else None)
         step = Launched(end_s, batch, decoding * len(batch.members), batch.joined if decoding else [], [], [])
         if decoding:
             self._pages.held += batch.byte_growth
@@ -106,7 +105,7 @@ class Worker:
                 self._decode(one, batch, step)
         self._launched.append(step)
         self._log.sample(self, self.now_s, len(self._running), len(self._waiting), self._pages)
-        return 0 if chunks or step.ended or step.joined else min(part.kv_len for part in parts)
+        return 0 if chunks or step.ended or step.joined else round(batch.context)
 
     def _make_room(self, batch: Batch) -> bool:
         """Preempt the newest requests until the batch's next tokens fit. They will be prefilled again."""
@@ -180,10 +179,10 @@ class Worker:
         self._running[one] = batch
         batch.add(one, self._pages.own_bytes(one.request, one.end_context))
 
-    def _occupy(self, prompts: list[Part], decodes: list[Part], ready_s: float) -> tuple[float, float, float]:
+    def _occupy(self, prompts: list[Part], batch: Batch | None) -> tuple[float, float, float]:
         """Take the host and each stage in turn. Returns when it could start, its end, and its GPU time."""
-        prepare_s, launch_s, gpu_s, self._joules = self.replica.step(prompts, decodes)
-        stages_s, start_s = self._stages_s, max(self.now_s, self._stages_s[0], ready_s)
+        prepare_s, launch_s, gpu_s, self._joules = self.replica.step(prompts, batch)
+        stages_s, start_s = self._stages_s, max(self.now_s, self._stages_s[0], batch.free_s if batch else 0.0)
         time_s, stage_s = max(self.now_s + prepare_s, start_s), gpu_s / len(stages_s)
         self.now_s += prepare_s + launch_s
         # A stage cannot end before its host has launched its last layer.
