@@ -54,6 +54,7 @@ def test_json_gives_the_bytes_of_one_call_of_each_operation(tilecast):
 
 def test_answers_use_the_fields_words_and_json_keeps_its_names(tilecast):
     words = tilecast("generate llama-3.1-8b --engine vllm --price 2 --explain").words
+    assert "cost per layer" in tilecast("decode qwen3-0.6b --engine vllm --explain").words
     for phrase in (
         "on H100 SXM",
         "(TTFT)",
@@ -62,7 +63,6 @@ def test_answers_use_the_fields_words_and_json_keeps_its_names(tilecast):
         "per million",
         "SwiGLU",
         "LM head",
-        "cost per layer",
     ):
         assert phrase in words
     assert "activation times up" not in words

@@ -5,9 +5,10 @@ import pytest
 from tilecast.model.llm.deployment import deploy
 from tilecast.model.llm.operations import Part, count_tokens
 from tilecast.model.llm.step import time_step
+from tilecast.serving.server import STEADY_STEPS
 from tilecast.serving.simulation import Plan, read_traffic, run
 from tilecast.serving.simulation.cluster import Cluster
-from tilecast.serving.simulation.costs import STEADY_STEPS, Cost
+from tilecast.serving.simulation.costs import Cost, costs_of
 from tilecast.serving.simulation.replica import Replica
 
 
@@ -22,7 +23,9 @@ class EveryStep(Replica):
 
     def decodes(self, batch):
         return [
-            Part("decode", 1, self.q_len, one.context + round((batch._step - joined) * growth) + self.q_len - 1)
+            Part(
+                "decode", 1, self.q_len, one.context + round((batch._step - joined) * growth) + self.q_len - 1
+            )
             for one, (joined, growth, *_) in batch.members.items()
         ]
 
@@ -46,6 +49,26 @@ class WholeSteps:
         return sum(op.time_us for op in step.operations if op.group != "attention")
 
 
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        ("llama-3.1-70b", {"tp": 4, "pp": 2}),
+        ("gpt-oss-120b", {"tp": 2}),
+        ("qwen3-next-80b-a3b", {"tp": 4}),
+        ("deepseek-v3", {"tp": 8}),
+        ("deepseek-v3", {"tp": 32, "ep": 32, "dp_attention": True}),
+    ],
+)
+@pytest.mark.parametrize("part", [Part("decode", 64, 1, 2048), Part("prefill", 1, 2048, 4096)])
+def test_a_round_steps_three_sums_are_the_whole_step(model, layout, part):
+    deployment = deploy(model, "h200", engine="vllm", **layout)
+    prompts, decodes = ([part], []) if part.phase == "prefill" else ([], [part])
+    step = time_step(deployment, part, in_a_row=STEADY_STEPS)
+    cost = costs_of(deployment).step(prompts, decodes, 0, lambda tokens, _: tokens)
+    host_us = sum(op.time_us for op in step.operations if op.group == "engine")
+    assert cost.time_us == pytest.approx(step.time_us - host_us, rel=0.003)
+
+
 CHAT = {"input_len": "lognormal:700:1:8000", "output_len": "uniform:20:120", "requests": 100}
 
 
@@ -59,9 +82,8 @@ CHAT = {"input_len": "lognormal:700:1:8000", "output_len": "uniform:20:120", "re
         ("deepseek-v2-lite", {}, {"concurrency": 16}),
     ],
 )
-def test_reusing_costs_moves_the_means_by_about_one_percent(model, layout, load):
+def test_reusing_costs_moves_the_means_by_under_one_percent(model, layout, load):
     plan, traffic = Plan(deploy(model, "h100", engine="vllm", **layout)), read_traffic(**CHAT, **load)
     quick, slow = run(plan, traffic), Cluster(plan, traffic, EveryStep).run()
-    print("ERR",model,load,[round(100*(getattr(quick,k)/getattr(slow,k)-1),1) for k in ("latency_s","tpot_ms","tokens_per_s","ttft_ms","itl_p50_ms","itl_p99_ms")])
     for key in "latency_s", "tpot_ms", "tokens_per_s":
-        assert getattr(quick, key) == pytest.approx(getattr(slow, key), rel=0.015)
+        assert getattr(quick, key) == pytest.approx(getattr(slow, key), rel=0.01)

@@ -93,7 +93,9 @@ class HostCosts(Table):
     eager_launch_us: float | None = _within(0, 1e3, "launching one kernel with no graph", None, 50)
     eager_experts_us: float | None = _within(0, 1e4, "dispatching an expert layer with no graph", None, 500)
     request_us: float | None = _within(0, 1e5, "the front end's work on each request", None, 1000)
-    prompt_token_us: float | None = _within(0, 100, "the same for each prompt token, in and out", None, 1)
+    prompt_token_us: float | None = _within(
+        0, 100, "the same for each prompt token, as its reply starts", None, 1
+    )
     transit_us: float | None = _within(0, 1e5, "a request's trips between processes", None, 3000)
 
 

@@ -11,13 +11,12 @@ from tilecast.errors import MAX_SIZE, InputError
 from tilecast.model.inputs.values import parse_number, parse_whole
 from tilecast.serving import Simulation
 from tilecast.serving.simulation.batch import Served
-from tilecast.serving.simulation.traffic import MAX_REQUESTS, Request, Traffic
+from tilecast.serving.simulation.traffic import MAX_REQUESTS, MAX_SPAN_S, Request, Traffic
 from tilecast.tables import dialect
 from tilecast.tables.read import HEADER_LINES, SAMPLE_ROWS
 from tilecast.tables.write import write_csv
 
 MOONCAKE_BLOCK = 512  # tokens that each of its hash_ids stands for
-MAX_SPAN_S = 1e8
 # Each column's names: ours, and then Azure's and Mooncake's.
 COLUMNS = {
     "arrival_s": ("arrival_s", "timestamp"),
@@ -140,6 +139,8 @@ def _places(titles: list[str], timed: bool) -> dict[str, int]:
     for place, title in enumerate(titles):
         if (name := _COLUMN_OF.get(dialect.column_name(title))) and places.setdefault(name, place) != place:
             raise InputError(f"the columns {titles[places[name]]} and {title} both give {name}; remove one")
+    if not timed:
+        places.pop("arrival_s", None)
     needed = ["arrival_s"] * timed + ["input_len", "output_len"] + ["prefix_len"] * ("prefix_id" in places)
     if missing := [name for name in needed if name not in places]:
         way_out = ", or give `concurrency`" if missing == ["arrival_s"] else ""

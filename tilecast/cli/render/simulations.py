@@ -11,7 +11,7 @@ from tilecast.model.llm.operations import Part
 from tilecast.model.llm.step import time_step
 from tilecast.readable import counted, digits, duration, energy, listed, percent
 from tilecast.serving import Simulation
-from tilecast.serving.simulation.costs import STEADY_STEPS
+from tilecast.serving.server import STEADY_STEPS
 
 TITLES = {"ttft": "time to first token (TTFT)", "tpot": "time per output token (TPOT)"}
 TITLES["itl"] = "inter-token latency (ITL)"

@@ -112,7 +112,7 @@ INPUTS = {
         _tokens("chunk_size", "Prompt tokens prefilled per step.", aliases="max_num_batched_tokens"),
         Input("step_overhead_us", "Host time added to each step.", 0.0, form=NUMBER, unit="us", zero=True),
         Input("draft", "Speculate with a draft model, ngram, or a cost as a share of a step.", form=SOURCE),
-        Input("draft_len", "Tokens drafted per step.", auto="the best number"),
+        Input("draft_len", "Tokens drafted per step.", auto="the best number, or 3 in a simulation"),
         Input("acceptance", "The chance that a drafted token is accepted.", form=NUMBER, zero=True, most=1),
     ),
     **_section(

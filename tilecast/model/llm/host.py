@@ -72,5 +72,5 @@ class Host(NamedTuple):
         return prepare_us + max(step.time_us, launch_us)
 
     def front_us(self, input_len: int) -> float:
-        """What the front end adds to a lone request's TTFT. It reads the prompt again to detokenise."""
-        return self.transit_us + self.request_us + 2 * input_len * self.prompt_token_us
+        """What the front end adds to a lone request's TTFT. It reads the prompt to start detokenising."""
+        return self.transit_us + self.request_us + input_len * self.prompt_token_us

@@ -20,6 +20,7 @@ class Served:
     computed: int = 0  # of those, the ones in the cache
     cached_tokens: int = 0  # of its prompt, found in the prefix cache
     preemptions: int = 0
+    decodes: bool = False  # it has joined a batch, so `steps` covers all its tokens to come
     own_bytes: float = 0.0
     ready_s: float = 0.0  # when it reached a scheduler, or the last step with a chunk of its prompt ended
     first_s: float = 0.0

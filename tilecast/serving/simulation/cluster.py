@@ -97,8 +97,7 @@ class Cluster:
             self._at(time_s + host.transit_us / 1e6, self._receive, worker, done)
         if unread := self._unread.pop(worker):
             self._unread[worker] = []
-            time_us = sum(host.request_us + one.request.input_len * host.prompt_token_us for one in unread)
-            self._at(time_s + time_us / 1e6, self._read, worker, unread)
+            self._at(time_s + len(unread) * host.request_us / 1e6, self._read, worker, unread)
 
     def _receive(self, time_s: float, worker: Worker, requests: list[Served]) -> None:
         for one in requests:

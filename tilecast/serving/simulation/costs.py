@@ -20,8 +20,8 @@ from tilecast.model.llm.operations import Call, Part, Parts, count_tokens, fulle
 from tilecast.model.llm.step import added_load, estimator
 from tilecast.model.timing.power import Load, idle_watts, throttle_us
 from tilecast.model.workloads import HostWork
+from tilecast.serving.server import STEADY_STEPS
 
-STEADY_STEPS = 10_000  # enough for the power limit to have settled
 # Rounded sizes in each doubling. GEMMs take most of the time, and step up with each wave of tiles.
 TOKEN_SIZES, PROMPT_SIZES, BATCH_SIZES, CONTEXT_SIZES = 16, 4, 8, 2
 RAGGED_LENGTHS = 16  # different contexts that stand for a batch's
@@ -65,12 +65,17 @@ class Costs:
         terms = [(in_graph / size, self._tokenwise(size, others)), (1.0, self._head(rows))]
         if prompts:
             return self._cost(terms + self._mixed(prompts, next(iter(decodes), None), spread))
-        return self._cost(terms + self._decoding(decodes[0], 2 ** round(math.log2(spread)) if spread > EVEN else 0))
+        return self._cost(
+            terms + self._decoding(decodes[0], 2 ** round(math.log2(spread)) if spread > EVEN else 0)
+        )
 
     def _decoding(self, decodes: Part, spread: float) -> Terms:
         """Between two rounded contexts."""
         _, batch, q_len, kv_len = decodes
-        size, gap = _rounded(batch, BATCH_SIZES), 1 << max(4, kv_len.bit_length() - CONTEXT_SIZES.bit_length())
+        size, gap = (
+            _rounded(batch, BATCH_SIZES),
+            1 << max(4, kv_len.bit_length() - CONTEXT_SIZES.bit_length()),
+        )
         below, above = kv_len - kv_len % gap, kv_len % gap / gap
         return [
             (share * batch / size, self._attention((), Part("decode", size, q_len, context), spread))

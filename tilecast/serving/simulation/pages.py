@@ -39,6 +39,7 @@ class Pages:
         new = sum([max(0, n - self._tokens[name]) if name in self._users else n for name, n in blocks])
         if own + new * self._token_bytes > room:
             return None
+        self._evict()
         found, whole = 0, True
         for name, tokens in blocks:
             cached = self._tokens.get(name, 0)
@@ -48,12 +49,13 @@ class Pages:
             self._users[name] += 1
         found += whole * self._wake(key)  # what is left of its own blocks, if it was preempted
         self.held += own
-        self.evict()
+        self._evict()
         return min(found, context - 1) // self._page_size * self._page_size  # the last token gives the logits
 
     def release(self, key: Hashable, request: Request, own_bytes: float, context: int) -> None:
         """Its blocks stay cached until their room is needed, and the last of them go first."""
         blocks = self._blocks(request)
+        self._evict()
         self.held -= own_bytes
         if self._reuses:
             self._rest(key, max(0, context - sum([tokens for _, tokens in blocks])))
@@ -64,7 +66,8 @@ class Pages:
                 self.held -= self._token_bytes * self._tokens[name]
                 self._rest(name, self._tokens[name])
 
-    def evict(self) -> None:
+    def _evict(self) -> None:
+        """Drop the idle blocks whose room the running requests have since taken."""
         excess = self._idle_tokens - int(max(0, self.free) / (self._token_bytes or 1))
         while excess > 0:
             name = next(iter(self._idle))

@@ -67,8 +67,12 @@ class Replica:
         costs, padded = self._draft_costs or self._costs, self.host.padded
         share = 1.0 if isinstance(self.plan.draft, Model) else self.plan.draft or 0.0
         plain = [part._replace(q_len=1) for part in decodes]
-        time_us = share * self.plan.draft_len * costs.step([], plain, spread, padded).time_us if plain else 0.0
-        return time_us + (costs.step(prompts, [], 0, padded).time_us if prompts and self._draft_costs else 0.0)
+        time_us = (
+            share * self.plan.draft_len * costs.step([], plain, spread, padded).time_us if plain else 0.0
+        )
+        return time_us + (
+            costs.step(prompts, [], 0, padded).time_us if prompts and self._draft_costs else 0.0
+        )
 
 
 def _no_room(memory: Memory, tp: str) -> str:

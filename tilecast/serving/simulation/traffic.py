@@ -13,6 +13,7 @@ from tilecast.model.inputs.lengths import Length, draw
 
 MAX_REQUESTS = 200_000
 MAX_TRAFFIC_TOKENS = 2**31  # prompts and outputs together, since a run's time also grows with its steps
+MAX_SPAN_S = 1e8  # beyond this, a clock in floating point grows too coarse for a step
 DRAWN_REQUESTS = 1000
 
 
@@ -58,6 +59,8 @@ class Traffic:
             return self
         if not (own := self.rate):
             raise InputError("the requests all arrive at once, so `rate` cannot rescale them")
+        if len(self.requests) > rate * MAX_SPAN_S:
+            raise InputError(f"at a `rate` of {rate:g}, the arrivals would span over three years")
         scaled = (one._replace(arrival_s=one.arrival_s * own / rate) for one in self.requests)
         return replace(self, requests=tuple(scaled))
 
@@ -81,7 +84,9 @@ def _from_trace(given: dict[str, Any]) -> Traffic:
     for name in ("input_len", "output_len", "prefix_len", "prefixes"):
         if name in given:
             raise InputError(f"`trace` gives every request's lengths and prefix, so leave `{name}` out")
-    return read_trace(Path(given["trace"]), given.get("requests"), timed="concurrency" not in given)
+    traffic = read_trace(Path(given["trace"]), given.get("requests"), timed="concurrency" not in given)
+    note = "A trace is not random, so `seed` only decides which drafts are accepted."
+    return replace(traffic, notes=(*traffic.notes, note)) if "seed" in given else traffic
 
 
 def _drawn(given: dict[str, Any]) -> Traffic:

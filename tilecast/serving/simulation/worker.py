@@ -77,6 +77,8 @@ class Worker:
         for _ in range(len(self._batches)):
             self._batches.rotate()
             batch = self._batches[0]
+            if len(self._batches) > 1 and self._in_flight(batch) > replica.host.scheduler.runs_ahead:
+                continue
             preempted = self._make_room(batch)
             decodes = len(batch.members)
             budget = replica.step_tokens - decodes * replica.q_len * replica.host.scheduler.mixes_phases
@@ -94,18 +96,20 @@ class Worker:
             batch.joined, batch.free_s = [], end_s
             step.ended.extend(batch.advance(1))
         for one in [*(one for one, _ in chunks), *step.joined]:
-            if not one.first_s and (one.ready_s < end_s) and not one.computed > one.request.input_len:
+            if not one.first_s and one.computed <= one.request.input_len:  # this step is part of its TTFT
                 one.queue_s += max(0.0, start_s - one.ready_s)
                 one.gpu_s += min(gpu_s, end_s - one.ready_s)
                 one.ready_s = end_s
         for one, _ in chunks:
             if one.computed == one.context:
                 self._prefilling.remove(one)
-                step.prefilled.append(one)
                 self._decode(one, batch, step)
         self._launched.append(step)
         self._log.sample(self, self.now_s, len(self._running), len(self._waiting), self._pages)
         return 0 if chunks or step.ended or step.joined else round(batch.context)
+
+    def _in_flight(self, batch: Batch) -> int:
+        return sum(step.batch is batch and step.decodes > 0 for step in self._launched)
 
     def _make_room(self, batch: Batch) -> bool:
         """Preempt the newest requests until the batch's next tokens fit. They will be prefilled again."""
@@ -164,19 +168,18 @@ class Worker:
     def _decode(self, one: Served, batch: Batch, step: Launched) -> None:
         """A prompt's last chunk gives a token. After a preemption, that stands for a decode step."""
         if self.replica.prefills_only:
-            step.prefilled.pop()
-        else:
-            one.steps -= one.context > one.request.input_len
-            one.context += 1
-        if one.steps and not self.replica.prefills_only:
-            one.computed += 1
+            step.ended.append(one)
+            return
+        step.prefilled.append(one)
+        one.steps, one.context, one.computed = one.steps - one.decodes, one.context + 1, one.computed + 1
+        if one.steps:
             batch.free_s = step.end_s
             self._join(one, batch)
         else:
             step.ended.append(one)
 
     def _join(self, one: Served, batch: Batch) -> None:
-        self._running[one] = batch
+        self._running[one], one.decodes = batch, True
         batch.add(one, self._pages.own_bytes(one.request, one.end_context))
 
     def _occupy(self, prompts: list[Part], batch: Batch | None) -> tuple[float, float, float]:
@@ -207,7 +210,6 @@ class Worker:
         for one in step.ended:
             one.last_s = time_s
             del self._running[one]
-            self._pages.evict()
             self._pages.release(one, one.request, one.own_bytes, one.context)
         if step.ended:
             self._log.sample(self, time_s, len(self._running), len(self._waiting), self._pages)
