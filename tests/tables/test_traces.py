@@ -91,7 +91,9 @@ def test_reading_stops_at_the_limit_or_at_the_requests_wanted(read, monkeypatch)
         (AZURE.replace("2024-05-10", "5/10/2024"), "is not a time such as"),
         (MOONCAKE.replace("[2]", "[[2]]"), "line 3 must be one JSON object"),
         (MOONCAKE[:-20], "line 3 must be one JSON object"),
-        (MOONCAKE.replace("700", "7.5"), "line 1: 7.5 is not a number of tokens"),
+        (MOONCAKE.replace("700", "7.5"), "line 1: '7.5' is not a whole number"),
+        (f"[\n{MOONCAKE}]", "line 1 must be one JSON object"),
+        (OURS.replace("sys", ""), "needs a prefix_id"),
     ],
 )
 def test_a_faulty_trace_is_refused(read, text, message):

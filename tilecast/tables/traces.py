@@ -37,7 +37,7 @@ def read_trace(path: Path, first: int | None = None, timed: bool = True) -> Traf
         with path.open("rb") as stream:
             lines = dialect.lines_of(stream)
             start = list(islice(lines, HEADER_LINES))
-            is_json = "".join(start).lstrip().startswith("{")
+            is_json = any(line.lstrip("[ \t").startswith("{") for line in start)
             rows = _mooncake(chain(start, lines), notes) if is_json else _table(start, lines, timed, notes)
             requests = list(islice(rows, first or MAX_REQUESTS + 1))
     except OSError as error:
@@ -101,7 +101,7 @@ def _table(start: list[str], lines: Iterable[str], timed: bool, notes: list[str]
     marks = dialect.marks_of((row[i] for _, row in sample for i in numeric if i < len(row)), header.delimiter)
 
     def length(text: str) -> int:
-        return _length(parse_whole(text if text.isdigit() else dialect.plain_number(text, marks, whole=True)))
+        return _length(text if text.isdigit() else dialect.plain_number(text, marks, whole=True))
 
     def seconds(text: str) -> float:
         if ":" in text:
@@ -128,7 +128,9 @@ def _table(start: list[str], lines: Iterable[str], timed: bool, notes: list[str]
         if prefix_len > input_len:
             raise InputError(f"line {line}: prefix_len is a part of input_len, so it cannot be longer")
         prefix_id = cell("prefix_id", str, "") if "prefix_id" in places else "all"
-        prefix = ((prefix_id, prefix_len),) if prefix_len and prefix_id else ()
+        if prefix_len and not prefix_id:
+            raise InputError(f"line {line} has a prefix_len, so it needs a prefix_id")
+        prefix = ((prefix_id, prefix_len),) if prefix_len else ()
         yield Request(
             cell("arrival_s", seconds) if timed else 0.0, input_len, cell("output_len", length), prefix
         )
@@ -156,9 +158,9 @@ def _date_s(text: str) -> float:
     return date.replace(tzinfo=date.tzinfo or UTC).timestamp()
 
 
-def _length(tokens: Any) -> int:
-    if type(tokens) is not int or not 0 <= tokens <= MAX_SIZE:
-        raise InputError(f"{str(tokens)[:64]} is not a number of tokens")
+def _length(text: str) -> int:
+    if not 0 <= (tokens := parse_whole(text)) <= MAX_SIZE:
+        raise InputError(f"{text} is not a number of tokens")
     return tokens
 
 
@@ -168,7 +170,7 @@ def _mooncake(lines: Iterable[str], notes: list[str]) -> Iterator[Request]:
             continue
         try:
             keys = json.loads(line)
-            lengths = _length(keys["input_length"]), _length(keys["output_length"])
+            lengths = _length(str(keys["input_length"])), _length(str(keys["output_length"]))
             blocks = dict.fromkeys(keys.get("hash_ids") or (), MOONCAKE_BLOCK)
             request = Request(parse_number(str(keys["timestamp"])) / 1e3, *lengths, tuple(blocks.items()))
         except InputError as error:

@@ -47,10 +47,11 @@ class Replica:
     def decodes(self, batch: Batch) -> list[Part]:
         return [Part("decode", len(batch.members), self.q_len, round(batch.context) + self.q_len - 1)]
 
-    def step(self, prompts: list[Part], batch: Batch | None) -> tuple[float, float, float, float]:
+    def step(
+        self, prompts: list[Part], decodes: list[Part], spread: float = 0
+    ) -> tuple[float, float, float, float]:
         """Seconds to prepare it, to launch it and to run it; and its joules beyond the idle power."""
         host, groups = self.host, self.deployment.attention_groups
-        decodes, spread = (self.decodes(batch), batch.spread) if batch else ([], 0.0)
         gpu_us, microjoules, launches = self._costs.step(prompts, decodes, spread, host.padded)
         if self.plan.draft:
             draft_us = self._draft_us(prompts, decodes, spread)

@@ -184,7 +184,8 @@ class Worker:
 
     def _occupy(self, prompts: list[Part], batch: Batch | None) -> tuple[float, float, float]:
         """Take the host and each stage in turn. Returns when it could start, its end, and its GPU time."""
-        prepare_s, launch_s, gpu_s, self._joules = self.replica.step(prompts, batch)
+        decodes, spread = (self.replica.decodes(batch), batch.spread) if batch else ([], 0.0)
+        prepare_s, launch_s, gpu_s, self._joules = self.replica.step(prompts, decodes, spread)
         stages_s, start_s = self._stages_s, max(self.now_s, self._stages_s[0], batch.free_s if batch else 0.0)
         time_s, stage_s = max(self.now_s + prepare_s, start_s), gpu_s / len(stages_s)
         self.now_s += prepare_s + launch_s
