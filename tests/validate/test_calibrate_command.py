@@ -68,6 +68,27 @@ def test_request_timings_of_one_model(no_gpu, capsys):
     assert errors["error_before_pct"] > 10 and errors["error_after_pct"] < 2
 
 
+def test_a_good_fit_narrows_the_range_and_says_what_it_cannot_explain(no_gpu, capsys):
+    shape = {"engine": "vllm", "mode": "serving", "input_len": 64, "output_len": 16}
+    lines = ["batch,ttft_ms,tpot_ms"]
+    for batch in (2, 4, 8, 16, 24, 32):
+        timed = tilecast.generate("llama-3.1-8b", gpu=SLOW_MI300X, batch=batch, **shape)
+        lines.append(f"{batch},{batch * timed.ttft_ms},{timed.tpot_ms}")  # as if they had queued
+    Path("requests.csv").write_text("\n".join(lines))
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in shape.items()]
+    arguments = ["--from=requests.csv", "--gpu=mi300x", "--model=llama-3.1-8b", "--format=json", *flags]
+    assert run(["calibrate", *arguments]) == 0
+    printed = capsys.readouterr()
+    assert next(line for line in json.loads(printed.out) if line["label"] == "tpot_ms")["error_after_pct"] < 4
+    assert "cannot explain ttft_ms" in printed.err and "queue" in printed.err
+    old, new = (
+        tilecast.generate("llama-3.1-8b", gpu=gpu, **shape) for gpu in ("mi300x", "mi300x-calibrated.toml")
+    )
+    assert new.high - new.low < 0.5 * (old.high - old.low)
+    assert new.evidence == "measured"
+    assert tilecast.generate("qwen3-8b", gpu="mi300x-calibrated.toml", **shape).evidence == "extrapolated"
+
+
 def test_a_users_own_file_keeps_its_keys_and_comments(no_gpu):
     Path("lab.toml").write_text(
         'base = "mi300x"\n# the second rack\npower_limit = "800 W"\nhbm_efficiency = 0.9\n'

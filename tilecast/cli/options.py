@@ -14,7 +14,7 @@ import typer
 from tilecast.cli.render.terminal import note
 from tilecast.errors import InputError, flag, require_choice, require_sizes, respelled
 from tilecast.hw_profiles.figures import DIMENSIONS
-from tilecast.model.inputs import ARGUMENTS
+from tilecast.model.inputs import ARGUMENTS, INPUTS
 from tilecast.model.inputs.forms import SWITCH
 from tilecast.model.inputs.keywords import REQUIRED
 from tilecast.tables.sweeps import DEFAULT_GPU, Sweep, sweep_of
@@ -165,6 +165,33 @@ def sweeps(
         parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
         vars(with_flags)["__signature__"] = inspect.Signature(parameters)
         with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return with_flags
+
+    return decorate
+
+
+def fills_columns(*without: str) -> Callable[[Callable[..., None]], Any]:
+    """Give a command that reads a file a flag for each input. Those that are given reach it as `flags`."""
+    names = [name for name in INPUTS if name not in without]
+    model = _option("--model", section="Shape", metavar="MODEL", help=INPUTS["model"].help)
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def with_flags(**given: Any) -> None:
+            axes = parse_sweep({name: given.pop(name) for name in names}).axes
+            if several := [name for name, values in axes.items() if len(values) > 1]:
+                raise InputError(f"`{several[0]}` fills a column, so give it one value")
+            command(
+                flags={name: values[0] for name, values in axes.items() if values[0] is not None}, **given
+            )
+
+        own = [one for one in inspect.signature(command).parameters.values() if one.name != "flags"]
+        added = [
+            _keyword(name, Annotated[str | None, model], None) if name == "model" else _parameter(name, None)
+            for name in names
+        ]
+        vars(with_flags)["__signature__"] = inspect.Signature([*own, *added])
+        with_flags.__annotations__ = {one.name: one.annotation for one in (*own, *added)}
         return with_flags
 
     return decorate

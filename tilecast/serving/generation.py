@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from tilecast.hw_profiles import Evidence
+from tilecast.hw_profiles import Accuracy, Evidence
 from tilecast.model.launch import ceil_div
 from tilecast.model.llm.deployment import Deployment
 from tilecast.model.llm.footprint import Memory
@@ -13,6 +13,16 @@ from tilecast.model.result import Result
 from tilecast.model.timing.power import idle_watts
 from tilecast.serving.requests import Requests
 from tilecast.serving.speculation import Speculation
+
+REQUESTS = "requests"  # beside the kernel families in a profile's accuracy, once its owner has timed some
+
+
+def request_kind(deployment: Deployment) -> str:
+    return (
+        f"{deployment.model.name} in {deployment.engine.title}"
+        if deployment.engine
+        else deployment.model.name
+    )
 
 
 @dataclass(frozen=True)
@@ -111,20 +121,24 @@ class Generation(Result):
     @property
     def low(self) -> float:
         """With `high`, an 80% range, as factors on every time."""
-        return range_of(self._shares)[0]
+        return self._timed.low if self._timed else range_of(self._shares)[0]
 
     @property
     def high(self) -> float:
-        return range_of(self._shares)[1]
+        return self._timed.high if self._timed else range_of(self._shares)[1]
 
     @property
     def evidence(self) -> Evidence:
-        return weakest_of(self._shares)[0]
+        return self._timed.evidence if self._timed else weakest_of(self._shares)[0]
 
     @property
     def weakest(self) -> tuple[str, ...]:
         """The operations that set `evidence`."""
         return weakest_of(self._shares)[1]
+
+    @property
+    def _timed(self) -> Accuracy | None:
+        return self.deployment.gpu.accuracy.get(REQUESTS, {}).get(request_kind(self.deployment))
 
     @cached_property
     def _shares(self) -> list[Operation]:

@@ -47,12 +47,18 @@ class Column(NamedTuple):
         return self.role == "measured"
 
 
-def kind_of(titles: Sequence[str]) -> Kind:
-    names = set(map(column_name, titles))
+def kind_of(titles: Sequence[str], flags: Collection[str] = ()) -> Kind:
+    own = set(map(column_name, titles))
+    names = own | set(flags)
     kind = next((kind for kind in KINDS if {kind.marker, f"measured_{kind.marker}"} & names), None)
     if kind is None:
         markers = ", ".join(kind.marker for kind in KINDS if kind.marker in INPUTS)
         raise InputError(f"no column says what to predict; the header needs one of {markers}")
+    if flags:  # they may narrow the kind, as `input_len` does a table of models, but never change it
+        marked = [one for one in KINDS if one.marker in own]
+        kind = marked[0] if marked and marked[0].marker not in kind.defaults else kind
+    if stray := [name for name in flags if name not in kind.defaults]:
+        raise InputError(f"`{stray[0]}` is no input of a table of {kind.name}")
     if missing := ", ".join(name for name in kind.required if name not in names):
         raise InputError(f"the column {kind.marker} makes this a table of {kind.name}; add {missing}")
     return kind

@@ -15,7 +15,7 @@ from tilecast.hw_profiles import Gpu
 from tilecast.hw_profiles.figures import DIMENSIONS
 from tilecast.model.inputs import INPUTS
 from tilecast.tables import dialect, settled
-from tilecast.tables.cells import columns_of, kind_of, value_of
+from tilecast.tables.cells import Column, columns_of, kind_of, value_of
 from tilecast.tables.kinds import Kind
 from tilecast.tables.sweeps import overridden
 
@@ -45,8 +45,9 @@ class Row:
 class Table:
     """A table whose header has been read. Iterate over it once."""
 
-    def __init__(self, name: str, stream: io.BufferedReader) -> None:
-        self.name = name
+    def __init__(self, name: str, stream: io.BufferedReader, flags: Mapping[str, Any] | None = None) -> None:
+        """`flags` are values for the inputs whose columns are missing or empty."""
+        self.name, self._flags = name, flags or {}
         lines = dialect.lines_of(stream)
         with self._naming_the_file():
             start = list(islice(lines, HEADER_LINES))
@@ -55,8 +56,15 @@ class Table:
             header = dialect.find_header(start, {"gpu", *INPUTS})
             rows = dialect.split_rows(chain(start[header.skipped_lines :], lines), header)
             _, self._titles = next(rows, (0, []))
-            self.kind = kind_of(self._titles)
+            self.kind = kind_of(self._titles, self._flags)
             self.columns = columns_of(self._titles, self.kind)
+            self._width, inputs = (
+                len(self.columns),
+                {one.argument for one in self.columns if one.role == "input"},
+            )
+            self.columns += [
+                Column(name, self.kind.columns[name], "input") for name in self._flags if name not in inputs
+            ]
             sample = list(islice(rows, SAMPLE_ROWS))
         self._rows = chain(sample, rows)
         numeric = [i for i, column in enumerate(self.columns) if column.holds_numbers]
@@ -86,7 +94,7 @@ class Table:
             yield f"{self.name}: columns not used in a table of {self.kind.name}: {', '.join(titles)}"
 
     def _row(self, line: int, cells: Sequence[str]) -> Row:
-        width, errors = len(self.columns), []
+        width, errors = self._width, []
         if any(cell.strip() for cell in cells[width:]):
             errors.append(f"{len(cells)} cells under {width} columns; quote a cell that holds the delimiter")
         texts = dict(zip_longest((column.name for column in self.columns), cells[:width], fillvalue=""))
@@ -105,6 +113,7 @@ class Table:
                     values[column.role][column.argument] = value
             except InputError as error:
                 errors.append(f"`{column.name}`: {error}")
+        values["input"] = {**self._flags, **values["input"]}
         errors += [f"`{name}`: give a value" for name in self.kind.required if name not in values["input"]]
         gpu, overrides = values["gpu"].get("gpu"), values["gpu"].get("set", ())
         try:
@@ -130,7 +139,7 @@ class Table:
 
 
 @contextmanager
-def open_table(path: Path) -> Iterator[Table]:
+def open_table(path: Path, flags: Mapping[str, Any] | None = None) -> Iterator[Table]:
     """The table in a file, or on standard input if the path is "-"."""
     piped = str(path) == "-"
     try:
@@ -138,12 +147,14 @@ def open_table(path: Path) -> Iterator[Table]:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     with stream:
-        yield Table("standard input" if piped else str(path), stream)
+        yield Table("standard input" if piped else str(path), stream, flags)
 
 
-def read_rows(path: Path, tell: Callable[[str], object] = str) -> list[Row]:
+def read_rows(
+    path: Path, tell: Callable[[str], object] = str, flags: Mapping[str, Any] | None = None
+) -> list[Row]:
     """Every row of a table, all of which must be sound. `tell` hears of the columns that are not used."""
-    with open_table(path) as table:
+    with open_table(path, flags) as table:
         rows = list(table)
     for row in rows:
         if row.error:

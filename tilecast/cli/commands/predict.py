@@ -1,24 +1,28 @@
-"""`predict`: every row of a table."""
+"""`predict`: every row of a table, or every run of a benchmark."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import product
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from tilecast.cli.options import View, sweeps
+from tilecast.cli.options import View, fills_columns, sweeps
 from tilecast.cli.render.columns import print_constants, print_records, varying
+from tilecast.cli.render.replays import print_replay
 from tilecast.cli.render.respond import batches, print_warnings, write_records
 from tilecast.cli.render.terminal import note, progress, say
-from tilecast.errors import InputError
+from tilecast.errors import InputError, flag, respelled
 from tilecast.explain.results import Record
 from tilecast.explain.verdicts import borrowings
 from tilecast.model.inputs import INPUTS
 from tilecast.readable import counted, in_microseconds, listed
+from tilecast.tables.benchmarks import is_benchmark, read_benchmarks
 from tilecast.tables.cells import SCORED, TIMES
 from tilecast.tables.fill import Filling
 from tilecast.tables.ranking import ranked
 from tilecast.tables.read import open_table
+from tilecast.tables.replay import replay_of
 from tilecast.tables.settled import COLUMN
 from tilecast.tables.sweeps import Sweep
 
@@ -26,16 +30,24 @@ EXTRAS = ("bound", "fits", "tokens_per_s", "evidence")
 
 
 @sweeps({}, gpu=None, without=("explain", "plot"))
+@fills_columns()
 def predict(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A CSV table, or - for standard input.")],
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="A CSV table (- is standard input), or a benchmark's JSON.")
+    ],
     sweep: Sweep,
     view: View,
+    flags: Mapping[str, Any],
 ) -> None:
     """Predict every row of a CSV table, and score the rows that have a measured time or power.
 
-    The columns are the flags' names with underscores. --gpu fills in for a missing gpu column.
+    The columns are the flags' names with underscores. A flag fills in for a column that is missing or empty.
+    The result of vllm bench serve, SGLang's benchmark, AIPerf or GuideLLM is replayed in the simulation.
     """
-    with open_table(file) as table:
+    if is_benchmark(file):
+        _replay(file, sweep, view, flags)
+        return
+    with open_table(file, flags) as table:
         filling = Filling(table, sweep.axes, view.format == "json", view.keep_going)
         records: Iterable[Record] = filling if view.scrolls else progress(filling)
         if view.ranks:
@@ -49,6 +61,38 @@ def predict(
     print_warnings(filling.warnings)
     for line in (*borrowings(filling.gpus.values()), *_summary(filling), *table.unused()):
         note(line)
+
+
+def _replay(file: Path, sweep: Sweep, view: View, flags: Mapping[str, Any]) -> None:
+    benchmarks, notes = read_benchmarks(file), dict[str, None]()
+    if "gpu" not in sweep.axes:
+        raise InputError(f"{file} does not say which GPU it ran on; give `gpu`")
+    answers = []
+    for benchmark, gpu in progress(list(product(benchmarks, sweep.gpus)), "simulating"):
+        try:
+            run = (replay := replay_of(benchmark, flags)).run(gpu)
+        except InputError as error:
+            if not view.keep_going:
+                raise
+            note(f"Left out {error.spelled(flag)}")
+            continue
+        answers.append((replay.record(run), replay, run))
+        notes |= dict.fromkeys([*replay.notes, *(f"warning: {text}" for text in run.warnings)])
+    if not answers:
+        raise InputError(f"no run of {file} could be replayed")
+    if view.ranks:
+        answers = list(ranked(answers, view.sort or "-tokens_per_s", view.top, lambda answer: answer[0]))
+    records = [record for record, *_ in answers]
+    if view.output:
+        _draw(records, view.output)
+    if view.format != "table":
+        write_records(records, view.format)
+    for number, (_, replay, run) in enumerate(answers if view.format == "table" else ()):
+        if number:
+            say()
+        print_replay(replay, run)
+    for text in notes:
+        note(respelled(text, flag))
 
 
 def _draw(records: Sequence[Record], path: Path) -> None:

@@ -12,6 +12,7 @@ from tilecast.model.predict import under_constants
 from tilecast.model.schedules import OWN
 from tilecast.model.workloads import Attention, Experts
 from tilecast.readable import in_microseconds
+from tilecast.serving.generation import request_kind
 from tilecast.tables.read import Row, read_rows
 from tilecast.tables.sweeps import overridden
 from tilecast.validate.datasets.profiled import profiled_cases
@@ -31,12 +32,18 @@ DECODER_STEP = "our decoder's step"  # the only timings of its GEMMs and small k
 
 class Elapsed(NamedTuple):
     time_us: float
+    kind: str = ""  # of a request: what its accuracy is kept under
 
 
 def request_time(row: Row, key: str) -> tuple[Callable[[Gpu], Elapsed], float]:
     """How to predict one of a request's times, and its measurement in microseconds."""
     unit_us = in_microseconds(key, 1)
-    return lambda gpu: Elapsed(getattr(row.predict(gpu), key) * unit_us), row.measured[key] * unit_us
+
+    def predict(gpu: Gpu) -> Elapsed:
+        result = row.predict(gpu)
+        return Elapsed(getattr(result, key) * unit_us, request_kind(result.deployment))
+
+    return predict, row.measured[key] * unit_us
 
 
 def recorded_cases() -> list[Case]:
