@@ -89,6 +89,15 @@ def test_an_engine_hides_a_small_steps_norms_and_shared_expert():
         assert share(name, engine="vllm") < 0.5 < share(name)
 
 
+def test_a_small_steps_router_is_one_launch():
+    def router(batch):
+        step = tilecast.decode("gpt-oss-120b", gpu="b200", batch=batch, engine="vllm")
+        return next(op.estimate for op in step.operations if op.name == "router")
+
+    assert len(router(16).launches) == 1
+    assert router(16).time_us < 0.6 * router(17).time_us
+
+
 def test_a_table_may_name_a_checkpoints_four_bit_scheme(tmp_path):
     table = tmp_path / "runs.csv"
     table.write_text(

@@ -135,6 +135,7 @@ class Fusions(Table):
 
     allreduce_norm_bytes: Bytes = 0  # an all-reduce up to this size also adds the residual and normalises
     shared_expert_tokens: Count = Field(0, ge=0)  # up to so many, a shared expert runs on a second stream
+    router_tokens: Count = Field(0, ge=0)  # up to so many, a router has a small kernel of its own
     mxfp4_takes_fp8: bool = False  # with fp4 tensor cores, MXFP4 experts' activations are cast to MXFP8
 
 

@@ -265,6 +265,7 @@ def deploy(model: ModelLike, gpu: GpuLike, **options: Unpack[Options]) -> Deploy
         weight_dtype,
         given["kv_dtype"]
         or model.kv_dtype
+        or ("fp8" if weight_dtype == "nvfp4" else None)
         or (dtype if ELEMENT_BYTES[dtype] > 1 or dtype == "fp8" else "bf16"),
         parse_routing(given["routing"]),
         given["impl"],

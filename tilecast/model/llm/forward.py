@@ -93,7 +93,12 @@ def _mixture(deployment: Deployment, moe: Moe, own_tokens: int, tokens: int) -> 
     """A GPU routes its own tokens and runs the shared expert on them; its routed experts serve everyone's."""
     hidden, gpus = deployment.model.hidden, deployment.stage_gpus
     for name, weight in deployment.weights[moe].items():
-        if not name.startswith("shared"):
+        if name == "router" and own_tokens <= deployment.fusions.router_tokens:
+            # A block for each expert reads its row of the weight.
+            yield one_pass(
+                deployment, name, moe.experts, hidden, own_tokens, 2 * hidden, reduces=True
+            )._replace(stand_in=True)
+        elif not name.startswith("shared"):
             yield product(name, own_tokens, weight)
     hidden, stored = moe.latent_dim or hidden, deployment.format(moe, EXPERTS)
     # For experts with no gate, gated ones with the same weights and FLOPs stand in.

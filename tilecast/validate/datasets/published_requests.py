@@ -110,7 +110,7 @@ def _runs(folder: Path) -> Iterator[tuple[Row, dict[str, str]]]:
                 or not given.keys() >= {"model", "engine"}
             ):
                 continue
-            # NVIDIA's checkpoints state an fp8 cache.
+            # NVIDIA's checkpoints state an fp8 cache, and these rows leave it unsaid.
             narrow = given["weight_dtype"] == "nvfp4" or (given["engine"], given["weight_dtype"]) == (
                 "trtllm",
                 "fp8",
