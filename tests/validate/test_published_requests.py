@@ -26,13 +26,17 @@ def folder(tmp_path):
 
 def test_only_sound_closed_loops_whose_cache_has_room_are_scored(folder):
     (dense, dense_s), (experts, experts_s) = closed_loops(folder)
-    assert (dense.arguments["batch"], dense.arguments["kv_dtype"], dense_s) == (12, "fp8", 1.0)  # 100 + 100 x 9 ms
+    assert (dense.arguments["batch"], dense.arguments["kv_dtype"], dense_s) == (
+        12,
+        "fp8",
+        1.0,
+    )  # 100 + 100 x 9 ms
     assert (experts.arguments["kv_dtype"], experts_s) == ("bf16", 2)
 
 
 def test_a_case_follows_generate_as_the_fit_moves_the_hosts_costs(folder):
     for (row, _), case in zip(closed_loops(folder), request_cases(folder), strict=False):
-        costs = {row.arguments["engine"]: HostCosts(layer_us=90, sequence_us=70)}
+        costs = {row.arguments["engine"]: HostCosts(layer_us=40, sequence_us=70)}
         for gpu in (row.gpu, row.gpu.model_copy(update={"host": costs})):
             assert case.predict(gpu).time_us == pytest.approx(1e6 * row.predict(gpu).latency_s, rel=0.02)
 

@@ -84,11 +84,10 @@ def _runs(document: Any) -> Iterator[Benchmark]:
 def _bench_serve(run: dict[str, Any]) -> Benchmark:
     """SGLang's benchmark began as a copy of vLLM's, and they still share most keys."""
     count = _needed(run, "completed")
+    backend = "sglang" if run.get("server_info") else str(run.get("backend")).strip().lower()
     given = {
         "model": _at(run, "model_id") or _at(run, "server_info", "model_path"),
-        "engine": next(
-            (name for name in ("sglang", "trtllm") if str(run.get("backend")).startswith(name[:3])), None
-        ),
+        "engine": next((name for name in ("sglang", "trtllm") if backend.startswith(name[:3])), None),
         "requests": count,
         "rate": _number(run, "request_rate"),
         "concurrency": _number(run, "max_concurrency"),

@@ -68,7 +68,7 @@ class _Latency:
     def __call__(self, gpu: Gpu) -> Elapsed:
         engine = self._row.arguments["engine"]
         if not (self._bare and self._bare.measured is gpu.measured and self._bare.kernels is gpu.kernels):
-            self._bare = gpu.model_copy(update={"host": {engine: HostCosts(layer_us=0, sequence_us=0)}})
+            self._bare = gpu.model_copy(update={"host": {}})
             self._steps, self._known = {}, {}
         if (costs := gpu.host.get(engine)) not in self._known:
             server = _server(self._row, gpu)
@@ -84,8 +84,11 @@ class _Latency:
             self._steps[parts, in_a_row] = time_step(bare, *parts, in_a_row=in_a_row)
         step = self._steps[parts, in_a_row]
         sequences = sum(part.batch for part in fullest_share(parts, deployment.attention_groups))
-        host_us = deployment.model.layers * engine.host_us(gpu, "layer_us")
-        return replace(step, time_us=step.time_us + host_us + sequences * engine.host_us(gpu, "sequence_us"))
+        counts = {"layer_us": deployment.model.layers, "sequence_us": sequences}
+        added_us = sum(
+            n * (engine.host_us(gpu, cost) - engine.host_us(self._bare, cost)) for cost, n in counts.items()
+        )
+        return replace(step, time_us=step.time_us + added_us)
 
 
 def _server(row: Row, gpu: Gpu) -> Server:
