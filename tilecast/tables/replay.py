@@ -49,7 +49,7 @@ class Replay:
 
     def record(self, run: Simulation) -> Record:
         record: Record = {"run": self.benchmark.name} | gpu_record(run.deployment.gpu)
-        record |= {name: as_cell(self.given.get(name)) for name in SERVER.defaults if name != "trace"}
+        record |= {name: as_cell(self.given.get(name)) for name in SERVER.defaults}
         record |= SERVER.settled(run) | results.read(SERVER.results, run)
         record |= {f"measured_{key}": self.benchmark.measured.get(key) for key in FIGURES}
         return record | {"error_pct": next((100 * (ratio - 1) for ratio in self.ratios(run).values()), None)}
