@@ -53,7 +53,7 @@ def test_requests_beyond_the_budget_of_sequences_only_wait(mode):
     full, over = run(batch=256, engine="vllm"), run(batch=512, engine="vllm")
     assert over.tpot_ms == full.tpot_ms
     assert over.tokens_per_s == pytest.approx(full.tokens_per_s, rel=0.05)
-    assert any("hold some requests back" in note for note in over.notes)
+    assert any("holds some requests back" in note for note in over.notes)
     assert run(batch=512, engine="vllm", max_seqs=512).wait_ms == run(batch=2048).wait_ms == 0
 
 

@@ -14,7 +14,7 @@ from tilecast.model.llm import Deployment, Memory, Step
 from tilecast.model.llm.layers import IndexedAttention
 from tilecast.model.result import Result
 from tilecast.model.workloads import NETWORK_GBPS, Attention
-from tilecast.readable import duration, listed
+from tilecast.readable import listed
 from tilecast.serving import Comparison, Generation, Simulation
 
 
@@ -36,10 +36,7 @@ def notes(result: Result) -> Iterator[str]:
         if result.deployment.pp > 1:
             yield "The batch runs as one micro-batch per stage, with no bubbles in steady state."
         if result.wait_ms:
-            yield (
-                "A step's budgets, `chunk_size` and `max_seqs`, hold some requests back, "
-                f"so TTFT includes a wait of {duration(1000 * result.wait_ms)}."
-            )
+            yield "A step's `chunk_size` or `max_seqs` holds some requests back, so TTFT includes a wait."
 
 
 def warnings(result: Result) -> Iterator[str]:
