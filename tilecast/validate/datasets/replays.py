@@ -2,13 +2,14 @@
 
 import csv
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
 
 from tilecast.grouping import grouped
 from tilecast.hw_profiles import Gpu
 from tilecast.model.llm.deployment import deploy
+from tilecast.model.llm.footprint import Memory
 from tilecast.serving.simulation import Plan, Request, Traffic, run
 from tilecast.validate.datasets.cases import RECORDED, Elapsed
 from tilecast.validate.fit.case import Case
@@ -29,6 +30,7 @@ class Replay:
     model: str
     engine: str
     traffic: Traffic
+    kv_tokens: int  # where the run set the size of its cache
 
 
 def replay_cases() -> Iterator[Case]:
@@ -37,7 +39,7 @@ def replay_cases() -> Iterator[Case]:
         sent = grouped(_rows(path.with_name("requests.csv")), lambda row: row["run"])
         for row in _rows(path):
             traffic = Traffic(tuple(map(_request, sent[row["run"]])), int(row["concurrency"] or 0) or None)
-            replay = Replay(row["model"], row["engine"], traffic)
+            replay = Replay(row["model"], row["engine"], traffic, int(row["kv_tokens"] or 0))
             for key, (title, weight) in FIGURES.items():
                 predict, label = partial(_figure, replay, key), f"simulated server, {title}"
                 yield Case(
@@ -60,5 +62,10 @@ def _figure(replay: Replay, key: str, gpu: Gpu) -> Elapsed:
 
 @lru_cache(maxsize=4096)  # a run has several figures, and every fold starts from the same priors
 def _figures(replay: Replay, gpu: Gpu) -> dict[str, float]:
-    simulation = run(Plan(deploy(replay.model, gpu, engine=replay.engine)), replay.traffic)
+    deployment = deploy(replay.model, gpu, engine=replay.engine)
+    if replay.kv_tokens:
+        spare = Memory(deployment, 1, replay.kv_tokens)
+        fraction = deployment.memory_fraction - spare.free_bytes / spare.capacity_bytes
+        deployment = replace(deployment, given_fraction=fraction)
+    simulation = run(Plan(deployment), replay.traffic)
     return {key: getattr(simulation, key) for key in FIGURES}
