@@ -203,6 +203,12 @@ def test_a_load_is_sustained_below_the_closed_loops_throughput_and_not_above():
     assert "cannot be sustained" in above.warnings[0]
 
 
+def test_a_batch_that_swells_is_told_from_one_that_is_still_filling():
+    swelling, filling = simulate(rate=25, requests=500), simulate(rate=60, replicas=4, chunk_size=1024)
+    assert max(swelling.ttft_p99_ms, filling.ttft_p99_ms) < 1000  # neither has a queue yet
+    assert (swelling.sustained, filling.sustained) == (False, True)
+
+
 def test_percentiles_are_numpys():
     result = simulate(**CHAT, rate=20)
     for percent in 0, 50, 99, 100:

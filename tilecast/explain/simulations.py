@@ -32,7 +32,6 @@ def simulation_notes(run: Simulation) -> Iterator[str]:
         "several GPUs": plan.gpus > 1,
         "separate prefill": plan.prefill_replicas,
         "speculation": plan.draft_len,
-        "preemption": run.preemptions,
     }
     if names := [name for name, applies in unchecked.items() if applies]:
         yield f"No run of a real server checks {listed(names, 'or')}: ours are of vLLM on one H100 SXM."

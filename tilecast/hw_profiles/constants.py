@@ -96,6 +96,7 @@ class HostCosts(Table):
     prompt_token_us: float | None = _within(
         0, 100, "the same for each prompt token, as its reply starts", None, 1
     )
+    reply_us: float | None = _within(0, 1e4, "the same for each streamed piece of a reply", None, 50)
     transit_us: float | None = _within(0, 1e5, "a request's trips between processes", None, 3000)
 
 

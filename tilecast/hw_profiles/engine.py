@@ -152,6 +152,7 @@ class Host(Table):
     eager_experts_us: Costs = Field(default_factory=dict)
     request_us: Costs = Field(default_factory=dict)
     prompt_token_us: Costs = Field(default_factory=dict)
+    reply_us: Costs = Field(default_factory=dict)
     transit_us: Costs = Field(default_factory=dict)
 
     @field_validator(*HostCosts.model_fields)

@@ -23,6 +23,7 @@ class Host(NamedTuple):
     eager_experts_us: float = 0.0
     request_us: float = 0.0
     prompt_token_us: float = 0.0
+    reply_us: float = 0.0
     transit_us: float = 0.0
 
     @classmethod
@@ -73,4 +74,4 @@ class Host(NamedTuple):
 
     def front_us(self, input_len: int) -> float:
         """What the front end adds to a lone request's TTFT. It reads the prompt to start detokenising."""
-        return self.transit_us + self.request_us + input_len * self.prompt_token_us
+        return self.transit_us + self.request_us + self.reply_us + input_len * self.prompt_token_us

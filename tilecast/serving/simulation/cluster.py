@@ -92,12 +92,11 @@ class Cluster:
 
     def _read(self, time_s: float, worker: Worker, done: list[Served]) -> None:
         """A front end is one event loop. It interleaves the requests that it has, so they finish together."""
-        host = worker.replica.host
         if done:
-            self._at(time_s + host.transit_us / 1e6, self._receive, worker, done)
+            self._at(time_s + worker.replica.host.transit_us / 1e6, self._receive, worker, done)
         if unread := self._unread.pop(worker):
             self._unread[worker] = []
-            self._at(time_s + len(unread) * host.request_us / 1e6, self._read, worker, unread)
+            self._at(worker.read(len(unread), time_s), self._read, worker, unread)
 
     def _receive(self, time_s: float, worker: Worker, requests: list[Served]) -> None:
         for one in requests:

@@ -5,8 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from math import sqrt
-from statistics import fmean, median
+from statistics import fmean
 
 from tilecast.model.llm.deployment import Deployment
 from tilecast.model.llm.footprint import Memory
@@ -15,11 +14,8 @@ from tilecast.model.timing.power import idle_watts
 from tilecast.serving.simulation.batch import Served
 from tilecast.serving.simulation.log import Sample
 from tilecast.serving.simulation.plan import Plan
+from tilecast.serving.simulation.stability import is_settled, is_sustained
 from tilecast.serving.simulation.traffic import Traffic
-
-# A load is not sustained if waits grow by this share of the time that passes, or this share goes unserved.
-GROWING_WAIT, UNSERVED = 0.03, 0.05
-FEWEST_JUDGED = 20  # requests
 
 
 class Spread:
@@ -156,24 +152,10 @@ class Simulation(Result):
 
     @property
     def settled(self) -> bool:
-        """Whether arrivals went on for long enough to fill the server: twice a request's time in it."""
-        return self.served[-1].arrival_s >= 2 * fmean(one.last_s - one.first_s for one in self.served)
+        return is_settled(self.served)
 
     @cached_property
     def sustained(self) -> bool:
-        """False if requests pile up for as long as they arrive. A closed loop cannot do that."""
-        if not self.traffic.rate or self.requests < FEWEST_JUDGED:
-            return True
-        quarter, span_s = self.requests // 4, self.served[-1].arrival_s
-        early_s, middle_s, late_s = (
-            median(one.queue_s + one.transfer_s for one in self.served[start : start + quarter])
-            for start in (0, 3 * quarter // 2, 3 * quarter)
-        )
-        service_s = fmean(one.gpu_s for one in self.served)
-        if early_s <= middle_s < late_s and late_s - early_s > max(GROWING_WAIT * span_s, 4 * service_s):
-            return False
-        # A batch can swell for a long time before any request has to wait.
-        arrived = sum(one.arrival_s > span_s / 2 for one in self.served)
-        ended = sum(span_s / 2 < one.last_s <= span_s for one in self.served)
-        in_flight = sum(one.last_s > span_s for one in self.served)
-        return not (self.settled and arrived - ended > max(UNSERVED * arrived, 4 * sqrt(in_flight)))
+        from tilecast.serving.simulation.cluster import run
+
+        return is_sustained(self.served, self.traffic, lambda traffic: run(self.plan, traffic).served)

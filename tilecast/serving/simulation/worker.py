@@ -54,6 +54,13 @@ class Worker:
         if self.asleep:
             self.now_s, self.asleep = max(self.now_s, time_s), False
 
+    def read(self, requests: int, time_s: float) -> float:
+        """When the front end has taken these in. Any replies that it has yet to send wait for that."""
+        work_s = requests * self.replica.host.request_us / 1e6
+        if self._reply_s > time_s and not self._repeats:
+            self._reply_s += work_s
+        return time_s + work_s
+
     def turn(self) -> list[Served]:
         """Launch a step, or else wait for the oldest one. Returns the requests that end."""
         if self._repeats:
@@ -199,8 +206,9 @@ class Worker:
     def _deliver(self, step: Launched) -> None:
         self.now_s = max(self.now_s, step.end_s)
         starting = (one.request.input_len for one in (*step.prefilled, *step.joined) if not one.first_s)
-        time_s = max(self.now_s, self._reply_s) + sum(starting) * self.replica.host.prompt_token_us / 1e6
-        self._reply_s = time_s
+        host, replies = self.replica.host, step.decodes + len(step.prefilled)
+        front_us = sum(starting) * host.prompt_token_us + replies * host.reply_us
+        time_s = self._reply_s = max(self.now_s, self._reply_s) + front_us / 1e6
         if step.decodes:
             self._log.gap(time_s - step.batch.token_s, step.decodes - len(step.joined))
             step.batch.token_s = time_s
