@@ -20,7 +20,14 @@ def blocks(language, *names):
 COMMANDS = [
     line
     for block in blocks(
-        "sh", "README", "docs/attention", "docs/decoder", "docs/gpus", "docs/memory", "docs/model"
+        "sh",
+        "README",
+        "docs/attention",
+        "docs/decoder",
+        "docs/gpus",
+        "docs/memory",
+        "docs/model",
+        "docs/serving",
     )
     for line in block.replace("\\\n", "").splitlines()
     if line.startswith("tilecast ") and not line.startswith("tilecast report")  # tests/plots runs that one
@@ -33,7 +40,7 @@ def test_a_command_answers(tilecast, line):
 
 
 @pytest.mark.parametrize(
-    "code", blocks("python", "docs/python", "docs/llm"), ids=lambda code: code.split()[2]
+    "code", blocks("python", "docs/python", "docs/llm", "docs/serving"), ids=lambda code: code.split()[2]
 )
 def test_python_prints_its_answers(code, capsys):
     exec(code, {})

@@ -19,7 +19,7 @@ from tilecast.validate.fit.constants import Constant
 GROUPS = (
     ("step_us",),
     ("piecewise_layer_us", "eager_launch_us", "eager_experts_us"),
-    ("request_us", "prompt_token_us", "transit_us"),
+    ("request_us", "prompt_token_us", "reply_us", "transit_us"),
     ("sequence_us",),
     ("layer_us",),
 )
