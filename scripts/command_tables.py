@@ -9,7 +9,7 @@ from pathlib import Path
 
 import tilecast
 from tilecast.errors import flag, respelled
-from tilecast.explain.results import CHOICE, FINDING, RESULTS, SIMULATION
+from tilecast.explain.results import CHOICE, FINDING, RESULTS, SERVER, SIMULATION
 from tilecast.model.inputs import INPUTS
 from tilecast.model.inputs.keywords import defaults_of
 from tilecast.tables.kinds import BY_CALL, REQUESTS
@@ -23,7 +23,7 @@ def tables() -> dict[str, str]:
     inputs = {call.__name__: defaults_of(call) for call in (*BY_CALL, tilecast.compare)}
     keys: dict[str, Collection[str]] = {call.__name__: kind.results for call, kind in BY_CALL.items()}
     keys |= {"attention --simulate": SIMULATION, "predict": ["error_pct"], "diagnose": FINDING}
-    keys["compare"] = [*REQUESTS.results, *CHOICE, "rank", "too_close"]
+    keys["compare"] = [*REQUESTS.results, *SERVER, *CHOICE, "rank", "too_close"]
     flags = [
         (
             f"`{flag(name)}`",

@@ -1,5 +1,6 @@
 """Figures as a reader wants them: three digits and a unit. Sentences, tables and plots all use these."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 MICROSECONDS = {"ns": 1e-3, "us": 1, "ms": 1e3, "s": 1e6}
@@ -68,6 +69,11 @@ def counted(count: float, noun: str) -> str:
 
 def listed(words: Sequence[str], conjunction: str = "and") -> str:
     return f"{', '.join(words[:-1])} {conjunction} {words[-1]}" if len(words) > 1 else "".join(words)
+
+
+def shell_words(command: str) -> list[str]:
+    """As they were quoted."""
+    return re.findall(r"""(?:'[^']*'|"[^"]*"|\S)+""", command)
 
 
 def printable(text: str) -> str:

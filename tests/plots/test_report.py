@@ -43,7 +43,7 @@ def test_markdown_agrees_with_compare_and_keeps_names_as_text(tmp_path, capsys, 
     assert run(["compare", *flags, "--format", "json"]) == 0
     first_cell = texts.index("Targets") + 1
     for rank, record in enumerate(json.loads(capsys.readouterr().out)):
-        row = texts[first_cell + 9 * rank :]
+        row = texts[first_cell + 11 * rank :]
         label = "A100 SXM 80 GB" if record["gpu"] == "a100-sxm-80gb" else name
         assert row[:2] == [label, f"TP 1 at batch {record['batch']}"]
         assert float(row[7].lstrip("$")) == pytest.approx(record["cost_per_mtok"], abs=0.005)
@@ -59,10 +59,14 @@ def test_its_figures_are_legible_with_many_gpus_and_long_layouts(awkward_gpu, co
 
 
 def test_a_model_that_does_not_fit_gets_its_fixes(tmp_path):
-    plots.write_report(tilecast.compare("llama-3.1-70b", gpu="h100", tp=1, pp=1), tmp_path / "a.html")
+    comparison = tilecast.compare("llama-3.1-70b", gpu="h100", tp=1, pp=1, price=2)
+    plots.write_report(comparison, tmp_path / "a.html")
+    plots.write_report(comparison, tmp_path / "a.md")
+    markdown = (tmp_path / "a.md").read_text("utf-8")
+    assert "it would fit on 2 GPUs, as TP 2" in markdown and not re.search(r"\$\d| ms", markdown)
     page = (tmp_path / "a.html").read_text("utf-8")
     assert "<h2>No set-up fits</h2>" in page
-    assert "--tp 2" in page
+    assert "--tp 2" in page and 'class="tiles"' not in page and '<section id="cost" hidden>' in page
 
 
 @pytest.mark.parametrize("name", ["old.html", "old.md"])

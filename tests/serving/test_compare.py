@@ -1,9 +1,12 @@
 from functools import partial
 
+import numpy as np
 import pytest
 
 import tilecast
 from tilecast import InputError, compare
+from tilecast.serving.confidence import win_probabilities
+from tilecast.tables.answers import records_of
 
 REQUESTS = {"input_len": 2048, "output_len": 256}
 PRICES = {"a100": 1.5, "h100": 3, "mi300x": 2.5}
@@ -34,6 +37,58 @@ def test_no_set_up_of_a_plain_sweep_beats_the_search(priced):
     assert best.tokens_per_s_per_gpu >= 0.99 * found
 
 
+@pytest.mark.parametrize(
+    ("model", "question"),
+    [
+        ("deepseek-v3", {"gpu": "h200", "input_len": 2048, "output_len": 500, "max_tpot_ms": 50}),
+        ("llama-3.1-70b", {"gpu": "a100"}),
+        ("llama-3.1-70b", {"gpu": "h100", "max_tpot_ms": 60, "users": 700}),
+    ],
+)
+def test_fixing_a_flag_never_beats_the_search(model, question):
+    found = compare(model, **question).winner
+    flags = [{"pp": 2}, {"pp": 4}, {"tp": 4}, {"tp": 16}, {"batch": 64}, {"batch": 128}]
+    for flag in flags + [{"ep": 16}, {"ep": 32}, {"dp_attention": True}] * (model == "deepseek-v3"):
+        if fixed := compare(model, **question, **flag).winner:
+            if "users" in question:
+                assert found.gpus_needed <= fixed.gpus_needed, flag
+            else:
+                assert found.best.tokens_per_s_per_gpu >= 0.985 * fixed.best.tokens_per_s_per_gpu, flag
+
+
+def test_the_worst_gap_is_shown_and_can_be_a_target():
+    question = {"gpu": "h100", "tp": 2, "pp": 1, "input_len": 8192, "max_tpot_ms": 50}
+    loose = compare("llama-3.1-8b", **question)
+    gap_ms = loose.winner.best.max_gap_ms
+    assert "max ITL" in loose.explain() and gap_ms > 50
+    tight = compare("llama-3.1-8b", **question, max_itl_ms=50).winner
+    assert tight.best.max_gap_ms <= 50 and tight.limit == "the ITL target"
+
+
+def test_a_fixed_load_is_ranked_by_its_bill():
+    result = compare("llama-3.1-8b", gpu="a100,h100", users=4, price="a100=2,h100=2.1")
+    first, second = result.choices
+    assert (first.cost_per_hour, second.cost_per_hour) == (2, 2.1)
+    assert first.cost_per_mtok > second.cost_per_mtok and first.break_even_price == pytest.approx(2.1)
+
+
+def test_a_third_gpu_that_overlaps_the_winner_makes_it_too_close():
+    ask = partial(compare, "llama-3.1-8b", gpu="h100,h200,rx-7900-xtx", tp=1, pp=1, batch=8)
+    runs = {choice.gpu.name: choice.best for choice in ask().choices}
+    apart = 1.01 * runs["h100-sxm"].high / runs["h200"].low
+    costs = {"h100-sxm": 1, "h200": apart, "rx-7900-xtx": 1.01 * apart}
+    rows = records_of(ask(price={gpu: cost * runs[gpu].tokens_per_s_per_gpu for gpu, cost in costs.items()}))
+    assert [row["too_close"] for row in rows] == [True, False, True]
+    first, second, third = (row["win_probability"] for row in rows)
+    assert first > third > second and first + second + third == pytest.approx(1)
+
+
+def test_win_probabilities_match_random_draws():
+    merits, spreads = np.array([1, 0.9, 0.7]), [0.03, 0.03, 0.15]
+    winners = np.random.default_rng(0).logistic(np.log(merits), spreads, (100_000, 3)).argmax(axis=1)
+    assert win_probabilities(merits, spreads) == pytest.approx(np.bincount(winners) / 100_000, abs=0.005)
+
+
 def test_prices_rank_by_cost_and_the_winner_changes_at_the_break_even(priced):
     costs = [choice.best.cost_per_mtok for choice in priced.choices]
     assert priced.by_cost and costs == sorted(costs)
@@ -61,7 +116,7 @@ def test_without_every_price_throughput_ranks():
 def test_it_says_what_limits_the_batch():
     def limit(**options):
         return compare(
-            "llama-2-13b", gpu="a100", tp=1, input_len=3584, output_len=512, **options
+            "llama-2-13b", gpu="a100", tp=1, pp=1, input_len=3584, output_len=512, **options
         ).winner.limit
 
     assert limit() == "memory"
@@ -70,7 +125,9 @@ def test_it_says_what_limits_the_batch():
 
 
 def test_users_are_spread_evenly_over_whole_replicas():
-    best = compare("llama-2-13b", gpu="a100", tp=1, input_len=3584, output_len=512, users=91).winner.best
+    best = compare(
+        "llama-2-13b", gpu="a100", tp=1, pp=1, input_len=3584, output_len=512, users=91
+    ).winner.best
     assert (best.batch, best.gpus_needed) == (13, 7)  # at most 15 fit on one
 
 
@@ -82,13 +139,14 @@ def test_when_nothing_meets_the_targets_it_shows_the_nearest():
 
 
 def test_a_model_too_large_for_a_node_is_pipelined_unless_that_is_fixed():
-    assert compare("llama-3.1-405b", gpu="h100", batch=8).winner.best.deployment.layout == "TP 8, PP 2"
-    (choice,) = compare("llama-3.1-405b", gpu="h100", pp=1).choices
+    assert compare("llama-3.1-405b", gpu="h100", tp=8, batch=8).winner.best.deployment.pp == 2
+    (choice,) = compare("llama-3.1-405b", gpu="h100", tp=8, pp=1).choices
     assert not choice.best.fits and not choice.candidates and "GiB" in choice.reason
+    assert choice.gpus_needed is choice.cost_per_mtok is None and "it would fit on 12 GPUs" in choice.reason
 
 
 def test_expert_layouts_are_searched():
-    result = compare("deepseek-v3", gpu="h200", tp=8, batch=64)
+    result = compare("deepseek-v3", gpu="h200", tp=8, pp=1, batch=64)
     layouts = {run.deployment.layout for run in result.winner.candidates}
     assert layouts == {"TP 8", "TP 8, EP 8", "TP 8, EP 8, DP attention"}
 

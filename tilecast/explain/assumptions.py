@@ -54,10 +54,10 @@ def warnings(result: Result) -> Iterator[str]:
             yield from checkpoint_warnings(result.draft.deployment) if result.draft else ()
             yield from memory_warnings(result)
         case Comparison(choices=choices):
-            yield from warnings(choices[0].best)
+            yield from warnings(choices[0].fleet.simulation if choices[0].fleet else choices[0].best)
             unpriced = [choice.gpu.label for choice in choices if choice.best.price is None]
             if 0 < len(unpriced) < len(choices):
-                yield f"ranked by throughput per GPU, since {listed(unpriced)} came with no price"
+                yield f"not ranked by cost, since {listed(unpriced)} came with no price"
 
 
 def _unused(step: Step) -> Iterator[str]:

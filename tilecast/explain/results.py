@@ -203,8 +203,10 @@ REQUESTS: Keys = {
         tokens_per_s_per_gpu=Key(
             "throughput", "tokens/s per GPU", "Output tokens per second and GPU.", power=-1
         ),
-        cost_per_mtok=Key("cost", "$ per million output tokens", "With the GPUs always busy.", power=1),
-        gpus_needed=Key("GPUs", "", "GPUs for `users`, in whole replicas."),
+        cost_per_mtok=Key(
+            "cost", "$ per million output tokens", "With the GPUs always busy, or under the traffic.", power=1
+        ),
+        gpus_needed=Key("GPUs", "", "GPUs for `users` or the traffic, in whole replicas."),
     ),
     **_keys("evidence"),
     "weakest": STEP["weakest"],
@@ -247,8 +249,13 @@ CHOICE: Keys = {
     **_declare(
         meets_targets=Key("on target", "", "Whether the GPU's best set-up fits and meets the targets."),
         break_even_price=Key("break-even", "$ per hour", "This GPU's price at which the winner changes."),
+        win_probability=Key("chance", "share", "The chance that this GPU really beats all its rivals."),
+        cost_per_hour=Key("$/hour", "$", "The bill for `gpus_needed`."),
+        cost_per_request=Key("$/request", "$", "That bill over the requests of the traffic."),
+        max_rate=Key("max rate", "requests/s", "The highest rate at which the fleet meets the targets."),
+        launch_command=Key("launch", "", "The line that starts one replica in vLLM or SGLang."),
     ),
-    **_keys("reason"),
+    **_keys("reason gpus_needed cost_per_mtok"),
 }
 FINDING: Keys = {
     "gpu": lambda one: one.gpu and one.gpu.name,
@@ -264,7 +271,9 @@ FINDING: Keys = {
 }
 _declare(  # of a row among others, so not read from one result
     rank=Key("rank", "", "The GPU's place in `compare`."),
-    too_close=Key("too close", "", "Whether the ranges of the first two overlap."),
+    too_close=Key(
+        "too close", "", "Whether its 80% range and the winner's overlap; of the winner, any rival's."
+    ),
     error_pct=Key("error", "%", "100 x (predicted / measured - 1), in `predict`."),
 )
 CANNOT_LAUNCH = _keys("threads regs smem_bytes occupancy reason")

@@ -73,10 +73,16 @@ def _draw(axes: Axes, place: int, bar: Bar, shades: Mapping[str, str]) -> None:
     start = 0.0
     for name, length in bar.parts.items():
         if length:
-            axes.barh(place, length, 0.66, start, color=shades[name], edgecolor="white", linewidth=0.4)
+            [patch] = axes.barh(place, length, 0.66, start, color=shades[name], edgecolor="white", lw=0.4)
+            patch.set_gid(row_id(place, len(axes.patches)))
             start += length
     if bar.span:
         end_size = 7 if bar.span[0] < bar.span[1] else 20
-        axes.plot(bar.span, [place] * 2, "|-", color=INK, linewidth=0.9, markersize=end_size)
+        axes.plot(bar.span, [place] * 2, "|-", color=INK, lw=0.9, ms=end_size, gid=row_id(place, "span"))
     written = axes.annotate(bar.text, (bar.end, place), (PAD, 0), textcoords="offset points", va="center")
-    written.set(fontsize=SMALL_SIZE, in_layout=False)
+    written.set(fontsize=SMALL_SIZE, in_layout=False, gid=row_id(place, f"text{len(axes.texts)}"))
+
+
+def row_id(place: int, part: object) -> str:
+    """In an SVG, by which the report's page finds what to move when the ranking changes."""
+    return f"row{place}-{part}"

@@ -16,11 +16,9 @@ from tilecast.plots.results import GROUPS, LEVELS, level_bytes
 from tilecast.readable import SIZE_UNITS, TIME_UNITS, duration, percent, size
 
 UNLIKE = 5  # steps whose times differ by a greater ratio are drawn as shares
-GROUP_SHADES = {name: style.colour(i) for i, name in enumerate(GROUPS.values())} | {THE_REST: style.GREY}
+GROUP_SHADES = dict(zip(GROUPS.values(), style.PARTS, strict=True)) | {THE_REST: style.GREY}
 MEMORY_SHADES = {
-    "weights": style.colour(0),
-    "KV cache": style.colour(1),
-    "activations and state": style.colour(2),
+    **dict(zip(("weights", "KV cache", "activations and state"), style.PARTS, strict=False)),
     "reserve": style.GREY,
     "free": style.FAINT,
 }

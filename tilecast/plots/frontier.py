@@ -1,7 +1,7 @@
 """Latency against throughput for each GPU of a comparison."""
 
 from collections.abc import Callable
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Literal
 
 from matplotlib.figure import Figure
@@ -9,12 +9,12 @@ from matplotlib.figure import Figure
 from tilecast.explain.results import RESULTS
 from tilecast.plots import style
 from tilecast.plots.labels import Labeller
-from tilecast.plots.results import question
+from tilecast.plots.results import gpu_indices, question
 from tilecast.plots.style import INK, MUTED
 from tilecast.serving import Choice, Comparison, Generation
 
 Latency = Literal["tpot_ms", "ttft_ms"]
-MAX_NAMED = 4  # with more GPUs, only the first one's set-up is named
+MAX_NAMED = 4  # with more GPUs, no set-up is named
 
 
 @style.styled()
@@ -32,7 +32,8 @@ def latency_throughput(
     spot = attrgetter(latency, "tokens_per_s_per_gpu")
     legend: style.Legend = {}
     spots = []
-    for index, choice in enumerate(comparison.choices):
+    indexed = list(zip(gpu_indices(comparison), comparison.choices, strict=True))
+    for index, choice in sorted(indexed, key=itemgetter(0)):
         shade, line = style.colour(index), _frontier(choice, spot)
         name = choice.gpu.label + " (too small)" * (not choice.best.fits)
         [legend[name]] = axes.plot(
@@ -57,7 +58,7 @@ def latency_throughput(
     style.name_axes([axes], f"{RESULTS[latency].title} (ms)", "output tokens/s per GPU")
     style.finish(figure, legend)
     labeller = Labeller(axes)
-    for index, choice in enumerate(comparison.choices[: 1 if len(comparison.choices) > MAX_NAMED else None]):
+    for index, choice in sorted(indexed, key=itemgetter(0)) if len(indexed) <= MAX_NAMED else ():
         best = choice.best
         labeller.beside(spot(best), f"{best.deployment.layout}, batch {best.batch:,}", style.colour(index))
     return figure

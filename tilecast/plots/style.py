@@ -28,6 +28,8 @@ from tilecast.readable import printable
 INK, MUTED, GREY, FAINT = "#1c2430", "#5b6573", "#aab1bb", "#e7eaee"
 # Okabe and Ito's colours, which stay apart under colour blindness, with Tol's wine in place of their yellow.
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#882255", "#555555")
+# For the parts of a bar. None is in PALETTE, so that beside a GPU's line none is taken for that GPU.
+PARTS = ("#332288", "#ddcc77", "#9d8fd6", "#77772b", "#b08968", "#1c2430")
 MARKERS = "os^DvPX"  # one fewer than the colours, so that the pairs take long to repeat
 
 POINTS_PER_INCH = 72
@@ -149,7 +151,7 @@ def name_axes(panels: Sequence[Axes], x: str, y: str) -> None:
 
 def key(form: str, shade: str = MUTED, **look: Any) -> Line2D:
     """A legend's sample of a marker, a line or both, as in "o", "--" or "o-"."""
-    shape = form.rstrip("-")
+    shape = form.rstrip("-:")
     look["linestyle"] = form.removeprefix(shape)
     return Line2D([], [], color=shade, marker=shape, **look)
 

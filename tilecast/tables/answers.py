@@ -13,8 +13,9 @@ from tilecast.model.result import Result
 from tilecast.model.timing.occupancy import CannotLaunchError
 from tilecast.readable import digits
 from tilecast.serving.calls import COMPARED_GPUS
+from tilecast.serving.comparison import overlaps, targets_of
 from tilecast.tables import settled
-from tilecast.tables.kinds import BY_CALL, BY_RESULT, Kind
+from tilecast.tables.kinds import BY_CALL, BY_RESULT, SERVER, Kind
 from tilecast.tables.sweeps import DEFAULT_GPU, Point, sweep_of
 
 MAX_WARNINGS = 5
@@ -94,10 +95,30 @@ def _short(value: Any) -> str:
 
 
 def _choices(comparison: serving.Comparison, detailed: bool) -> Iterator[Record]:
-    targets = {"max_ttft_ms": comparison.max_ttft_ms, "max_tpot_ms": comparison.max_tpot_ms}
+    targets = targets_of(comparison)._asdict()
     for rank, choice in enumerate(comparison.choices, 1):
-        place = {"rank": rank, "too_close": comparison.too_close and rank <= 2}
-        yield records_of(choice.best, detailed)[0] | targets | place | results.read(results.CHOICE, choice)
+        place = {
+            "rank": rank,
+            "too_close": overlaps(comparison, choice) if rank > 1 else comparison.too_close,
+        }
+        record = (
+            _fleet(comparison, choice, detailed)
+            if comparison.trials
+            else records_of(choice.best, detailed)[0]
+        )
+        yield record | targets | place | results.read(results.CHOICE, choice)
+
+
+def _fleet(comparison: serving.Comparison, choice: serving.Choice, detailed: bool) -> Record:
+    """The row that `simulate` gives for the plan, with no results where nothing fits."""
+    assert comparison.trials
+    run = choice.best
+    if choice.fleet:
+        [record] = records_of(choice.fleet.simulation, detailed)
+    else:
+        record = _record(SERVER, Point(choice.gpu, dict(comparison.trials.given)), SERVER.settled(run))
+    shared = {key: results.REQUESTS[key](run) for key in ("layout", "fits", "evidence", "weakest")}
+    return record | shared | {"price": run.price, "percentile": comparison.trials.percentile}
 
 
 def _record(kind: Kind, point: Point, found: Record) -> Record:

@@ -23,7 +23,9 @@ from tilecast.tables.sweeps import Sweep
 
 MAX_COMPARISONS = 1000  # each searches hundreds of set-ups
 MAX_VERDICTS = 12
-DEFAULTS = defaults_of(serving.compare) | dict.fromkeys(SEARCHED, "searched")
+DEFAULTS = defaults_of(serving.compare) | dict.fromkeys(
+    [*SEARCHED, "replicas", "prefill_replicas", "prefill_tp"], "searched"
+)
 
 
 @sweeps(DEFAULTS, gpu=COMPARED_GPUS, without=("keep_going", "plot"))
@@ -31,6 +33,7 @@ def compare(sweep: Sweep, view: View) -> None:
     """Find the best set-up on each GPU, and rank the GPUs by throughput or cost.
 
     It searches the batch and the parallel layout unless they are given, for steady serving with vLLM.
+    With --rate or --trace, it sizes a fleet for that traffic, and the targets hold at --percentile.
 
     tilecast compare llama-3.1-70b --max-tpot-ms 40 --price a100=1.5,h100=3,mi300x=2.5
     """
@@ -49,12 +52,16 @@ def compare(sweep: Sweep, view: View) -> None:
         warnings |= dict.fromkeys(comparison.warnings)
         if len(questions) <= MAX_VERDICTS:
             shown[label(records[-1], swept)] = comparison
+    blank = {key: None for record in records for key in record}  # a list may ask with traffic and without
+    records = [blank | record for record in records]
     if view.ranks:
         records = ranked(records, view.sort or "rank", view.top, lambda record: record)
     if view.output:
         from tilecast import plots
+        from tilecast.plots.load_curves import latency_against_load
 
-        plots.save(plots.latency_throughput(comparison), view.output)
+        sized = any(choice.fleet for choice in comparison.choices)
+        plots.save((latency_against_load if sized else plots.latency_throughput)(comparison), view.output)
     if view.format == "table":
         comparisons.show(records, shown, swept, view.explain)
     else:

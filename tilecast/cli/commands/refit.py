@@ -40,6 +40,7 @@ def refit(
     from tilecast.validate.datasets.published import published_cases
     from tilecast.validate.datasets.replays import replay_cases
     from tilecast.validate.fit import refit as refitting
+    from tilecast.validate.scores import winners
     from tilecast.validate.scores.accuracy import scores
     from tilecast.validate.scores.accuracy_page import rewrite
 
@@ -65,10 +66,15 @@ def refit(
     print_table(("gpu", "timings", "rows", "error %", "bias %"), lines)
     if residuals:
         _write_residuals(result.scored, residuals)
+    # A few families' timings say nothing new of how whole GPUs rank.
+    runs = winners.published_runs(published, result.gpus) if published and not (families or gpus) else ()
+    pairs = list(winners.pairs_of(runs))
     if not dry_run:
         refitting.save(result, families)
+        if pairs:
+            winners.save_spreads(winners.fit_spreads(pairs))
     if page:
-        rewrite(page, result.scored)
+        rewrite(page, result.scored, winners.section(pairs))
     note(f"Errors are of rows left out of the fit. {len(result.values)} constants {'not ' * dry_run}saved.")
 
 

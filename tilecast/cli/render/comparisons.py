@@ -1,20 +1,34 @@
 """Comparisons at the terminal: the verdicts, the ranking and the reasons."""
 
+import sys
 from collections.abc import Iterator
 
 from tilecast.cli.render.columns import print_records
 from tilecast.cli.render.requests import print_steps
 from tilecast.cli.render.summary import print_facts
-from tilecast.cli.render.terminal import Styled, say, say_footnote, say_heading
+from tilecast.cli.render.terminal import Styled, say, say_footnote, say_heading, width
+from tilecast.errors import flag, respelled
 from tilecast.explain.checkpoints import weights_fact
+from tilecast.explain.fleets import launch_fact, load_fact, notes_of
 from tilecast.explain.results import Record
-from tilecast.explain.verdicts import borrowings, label_of, requests_fact
-from tilecast.readable import dollars, listed
+from tilecast.explain.verdicts import borrowings, label_of
+from tilecast.readable import dollars, listed, printable, shell_words
 from tilecast.serving import Choice, Comparison
 
-SET_UP = ("gpu", "set", "layout", "batch", "meets_targets", "ttft_ms", "tpot_ms")
-MERITS = ("tokens_per_s_per_gpu", "cost_per_mtok", "break_even_price", "gpus_needed", "evidence")
-OPTIONAL = ("gpus_needed", "evidence", "break_even_price", "ttft_ms")
+SET_UP = ("gpu", "set", "layout", "batch", "meets_targets", "ttft_ms", "tpot_ms", "max_gap_ms")
+MERITS = ("tokens_per_s_per_gpu", "cost_per_mtok", "break_even_price", "gpus_needed", "cost_per_hour")
+FLEET = (
+    "gpu",
+    "set",
+    "gpus_needed",
+    "meets_targets",
+    "ttft_p99_ms",
+    "itl_p99_ms",
+    "max_rate",
+    "cost_per_hour",
+)
+EXTRAS = ("cost_per_request", "joules_per_token", "win_probability", "evidence")
+OPTIONAL = ("gpus_needed", "cost_per_hour", "max_gap_ms", "ttft_ms", *EXTRAS[::-1], "break_even_price")
 
 
 def show(records: list[Record], shown: dict[str, Comparison], swept: list[str], explain: bool) -> None:
@@ -22,14 +36,18 @@ def show(records: list[Record], shown: dict[str, Comparison], swept: list[str], 
         say(Styled(f"{name}: " * bool(name), "bold"), Styled(comparison.verdict, "" if name else "bold"))
     if shown:
         say()
+    sized = any(record.get("percentile") for record in records)
+    loaded = sized or any(record["users"] for record in records)
     hidden = {
-        "set": "set" not in records[0],
         "meets_targets": all(record["meets_targets"] for record in records),
-        "cost_per_mtok": not any(record["price"] for record in records),
-        "break_even_price": not swept or not any(record["break_even_price"] for record in records),
-        "gpus_needed": not records[0]["users"],
+        "break_even_price": not swept,
+        "gpus_needed": not loaded,
+        "cost_per_hour": not loaded,
+        "win_probability": all(record["rank"] == 1 for record in records),
     }
-    print_records(records, [key for key in (*swept, *SET_UP, *MERITS) if not hidden.get(key)], OPTIONAL)
+    keys = [*(FLEET if sized else SET_UP + MERITS), *EXTRAS]
+    known = [key for key in keys if any(record.get(key) is not None for record in records)]
+    print_records(records, [*swept, *(key for key in known if not hidden.get(key))], OPTIONAL)
     if not swept:
         _print_reasons(shown[""])
     for choice in (choice for comparison in shown.values() for choice in comparison.choices if explain):
@@ -41,17 +59,33 @@ def _print_reasons(comparison: Comparison) -> None:
     choices = comparison.choices
     say()
     print_facts({choice.gpu.label: " ".join(_reasons(choice, comparison)) for choice in choices})
+    if (winner := comparison.winner) and winner.fleet and winner.launch_command:
+        say()
+        say(launch_fact(winner))
+        for line in winner.launch_command.splitlines():
+            sys.stdout.write(f"  {_continued(line)}\n")
     best = choices[0].best
     engine = f"{best.deployment.engine}'s" if best.deployment.engine else "no engine's"
-    notes = dict.fromkeys(note for choice in choices for note in choice.best.notes)
-    assumed = f"Assumed: {requests_fact(best)}; {weights_fact(best.deployment)}; {engine} fixed costs."
-    say_footnote(" ".join([assumed, *notes, *borrowings(choice.gpu for choice in choices)]))
+    notes = dict.fromkeys(note for choice in choices for note in notes_of(choice))
+    assumed = f"Assumed: {load_fact(comparison)}; {weights_fact(best.deployment)}; {engine} fixed costs."
+    say_footnote(respelled(" ".join([assumed, *notes, *borrowings(choice.gpu for choice in choices)]), flag))
+
+
+def _continued(command: str) -> str:
+    """Over as many lines as the terminal needs, which a shell reads as one."""
+    lines: list[str] = []
+    for word in shell_words(printable(command)):
+        if lines and len(lines[-1]) + len(word) + 8 <= width():
+            lines[-1] += f" {word}"
+        else:
+            lines.append(word)
+    return " \\\n    ".join(lines)
 
 
 def _reasons(choice: Choice, comparison: Comparison) -> Iterator[str]:
     yield choice.reason
     if choice.break_even_price is not None:
         side = "It wins up to" if choice is comparison.winner else "It would win below"
-        yield f"{side} {dollars(choice.break_even_price)} per hour."
+        yield f"{side} {dollars(choice.break_even_price)} per GPU-hour."
     if choice.best.evidence == "extrapolated" and not choice.gpu.overrides:
         yield f"No timing on it checks {listed([*map(label_of, choice.best.weakest)])}."

@@ -138,6 +138,8 @@ INPUTS = {
         "Targets and prices",
         Input("max_ttft_ms", "The longest time to first token (TTFT).", form=NUMBER, unit="ms"),
         Input("max_tpot_ms", "The longest time per output token (TPOT).", form=NUMBER, unit="ms"),
+        Input("max_itl_ms", "The longest inter-token latency (ITL).", form=NUMBER, unit="ms"),
+        Input("percentile", "At which the targets hold under traffic.", 99, form=NUMBER, most=100),
         Input("users", "Requests in flight that the fleet must hold."),
         Input("price", "Dollars per GPU-hour: a100=1.5,h100=3, or one price for all.", form=forms.PRICES),
     ),

@@ -10,14 +10,16 @@ import jinja2
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from tilecast import __version__, readable
+from tilecast import __version__
 from tilecast.errors import InputError
 from tilecast.files import replacing, write_text
-from tilecast.plots.report import contents
+from tilecast.plots.report import contents, summary
 from tilecast.plots.results import question
 from tilecast.plots.saving import rendered
 from tilecast.plots.style import shown
+from tilecast.readable import shell_words
 from tilecast.serving import Comparison
+from tilecast.serving.comparison import is_sized
 
 TEMPLATES = {".html": "page.html", ".htm": "page.html", ".md": "page.md", ".markdown": "page.md"}
 MAX_GPUS = 24
@@ -33,10 +35,9 @@ def write_report(comparison: Comparison, path: str | Path, *, title: str = "", c
     context = {
         "title": shown(title, 300).strip() or f"Which GPU for {shown(comparison.model.name)}?",
         "comparison": comparison,
-        "ranking": contents.ranking(comparison),
         "question": question(comparison),
-        "costs": list(contents.costs(comparison)),
-        "cost_lead": contents.COST_LEAD,
+        "offers": summary.offers(comparison),
+        "sized": is_sized(comparison.choices[0]),
         "sections": sections,
         "command": command.encode(errors="replace").decode(),
     }
@@ -73,8 +74,8 @@ def _environment(html: bool) -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"dollars": readable.dollars, "svg": _inline_svg, "fenced": _fenced}
-    environment.globals |= {"version": __version__, "basis": contents.basis}
+    environment.filters |= {"svg": _inline_svg, "fenced": _fenced, "words": shell_words}
+    environment.globals |= {"version": __version__, "summary": summary}
     return environment
 
 

@@ -1,23 +1,30 @@
 """What a report says, in words, tables and figures that both formats render."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, get_args
 
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 from tilecast.errors import flag, respelled
 from tilecast.explain import verdicts
 from tilecast.explain.checkpoints import weights_fact
+from tilecast.explain.fleets import launch_fact, load_fact, notes_of
 from tilecast.explain.results import RESULTS
 from tilecast.hw_profiles import Gpu
+from tilecast.plots.bar_chart import row_id
 from tilecast.plots.breakdowns import memory_budget, time_by_kind
 from tilecast.plots.frontier import Latency, latency_throughput
+from tilecast.plots.load_curves import latencies_drawn, latency_against_load
+from tilecast.plots.report.summary import MONTH_HOURS
+from tilecast.plots.results import gpu_indices
 from tilecast.plots.rooflines import roofline
 from tilecast.plots.rooflines.trails import Mark
-from tilecast.plots.style import shown
-from tilecast.readable import counted, digits, dollars, duration, metric, parameters, size
+from tilecast.plots.style import colour, darker, shown
+from tilecast.readable import counted, duration, metric, parameters, size
 from tilecast.serving import Choice, Comparison, Generation
+from tilecast.serving.search import smallest_fit
 
 WIDTH = 4.8  # inches: two figures sit side by side on a desk, and one is legible on a phone
 MAX_ROOFLINES = 6
@@ -26,41 +33,29 @@ MODES = {
     "serving": "A full batch is always in flight, so each new prompt delays the other requests' tokens.",
     "static": "It is prefilled together and run to its end.",
 }
-COST_LEAD = (
-    "Dollars per million output tokens. The break-even price is the most that the leader could cost per hour "
-    "and still lead, and for each of the others the price at which it would draw level."
-)
+
+
+SIZED = "The fleet is the smallest found for that load, with no spare for failures or for a higher peak."
 
 
 class Picture(NamedTuple):
     name: str  # of its file, and of its element
     description: str
     figure: Figure
+    rank: int | None = None  # of the one GPU that it is about
 
 
 class Table(NamedTuple):
     header: Sequence[str]
-    rows: Sequence[Sequence[str]]
-
-
-class Cost(NamedTuple):
-    """Dollars per million output tokens, all 0 for a GPU with no price."""
-
-    choice: Choice
-    likely: float
-    low: float
-    high: float
-    hourly: float  # for all the GPUs needed
-
-    @property
-    def range(self) -> str:
-        return f"{dollars(self.low)} to {dollars(self.high)}" if self.likely else "\N{EN DASH}"
+    rows: Sequence[Sequence[str]]  # one for each GPU, in their order
 
 
 class Item(NamedTuple):
     term: str
     text: str
     small_print: str = ""
+    rank: int | None = None
+    command: str = ""
 
 
 @dataclass(frozen=True)
@@ -73,65 +68,57 @@ class Section:
     items: Sequence[Item] = ()
 
 
-def basis(choice: Choice) -> str:
-    """How far one GPU's figures can be trusted, in a sentence."""
-    evidence = choice.best.evidence
-    return f"Evidence for {choice.gpu.label}: {evidence} ({verdicts.EVIDENCE[evidence]})."
-
-
-def ranking(comparison: Comparison) -> Table:
-    """The columns that no price changes."""
-    header = "GPU", "Set-up", "GPUs needed", "TTFT", "TPOT", "Tokens/s per GPU", "Evidence"
-    return Table(header, [_ranked(choice) for choice in comparison.choices])
-
-
-def costs(comparison: Comparison) -> Iterator[Cost]:
-    for choice in comparison.choices:
-        run, cost = choice.best, choice.best.cost_per_mtok or 0
-        yield Cost(choice, cost, cost * run.low, cost * run.high, (run.price or 0) * run.gpus_needed)
-
-
 def sections(comparison: Comparison) -> list[Section]:
-    """In order. The templates put the costs before the last two."""
-    makers = _fits, _frontier, _time, _rooflines, _assumptions, _evidence
+    """In order. The templates put the ranking after the first, and the costs before the last two."""
+    makers = [_frontier, _fits, _time, _rooflines, _assumptions, _evidence]
+    if comparison.trials:
+        makers[:1] = _load, _plans
+    if not any(choice.best.fits for choice in comparison.choices):  # no time means anything
+        makers = [_fits, _assumptions, _evidence]
     return [make(comparison) for make in makers]
-
-
-def _ranked(choice: Choice) -> list[str]:
-    run = choice.best
-    times = duration(1e3 * run.ttft_ms), duration(1e3 * run.tpot_ms)
-    figures = f"{run.gpus_needed:,}", *times, digits(run.tokens_per_s_per_gpu)
-    return [choice.gpu.label, choice.set_up, *figures, run.evidence]
 
 
 def _rows(comparison: Comparison) -> dict[str, Generation]:
     """Each GPU's set-up, under a name that fits beside a bar."""
     names = [shown(choice.gpu.label, MAX_NAME) for choice in comparison.choices]
     if len(set(names)) < len(names):
-        names = [f"{rank}. {name}" for rank, name in enumerate(names, 1)]
+        names = [f"{name} ({index + 1})" for name, index in zip(names, gpu_indices(comparison), strict=True)]
     return {
         f"{name}\n{shown(choice.best.deployment.layout, MAX_NAME)}, batch {choice.best.batch:,}": choice.best
         for name, choice in zip(names, comparison.choices, strict=True)
     }
 
 
+def _by_gpu(figure: Figure, comparison: Comparison) -> Figure:
+    """Bars, with each GPU's name in its colour."""
+    for rank, (name, index) in enumerate(
+        zip(figure.axes[0].get_yticklabels(), gpu_indices(comparison), strict=True)
+    ):
+        name.set(color=darker(colour(index)), gid=row_id(rank, "name"))
+    return figure
+
+
 def _fits(comparison: Comparison) -> Section:
     memories = {name: run.memory for name, run in _rows(comparison).items()}
-    rows, items = [], []
-    for choice in comparison.choices:
+    figure, rows, items = memory_budget(memories, title="", width=WIDTH), [], []
+    for rank, choice in enumerate(comparison.choices):
         memory = choice.best.memory
-        fewest = min((run.deployment.gpus for run in choice.candidates), default=None)
+        fewest = (
+            layout := smallest_fit(replace(choice.best, memory=replace(memory, batch=1)))
+        ) and layout.gpus
         held = size(memory.weight_bytes), size(memory.kv_bytes)
         rows.append([choice.gpu.label, *held, f"{memory.max_batch:,}", f"{fewest:,}" if fewest else "more"])
         if memory.fixes:
             fixes = respelled("; or ".join(memory.fixes), flag)
-            items.append(Item(choice.gpu.label, f"It does not fit. What would: {fixes}."))
+            items.append(Item(choice.gpu.label, f"It does not fit. What would: {fixes}.", rank=rank))
     return Section(
         "fits",
         "What fits",
-        f"The fullest GPU of each set-up, with every request at its full {memory.context:,} tokens. "
-        "Fewest GPUs is the smallest layout tried that holds the model, whatever its latency.",
-        [Picture("memory", "What fills each GPU's memory", memory_budget(memories, title="", width=WIDTH))],
+        "A typical replica holds the mean number of requests, at the mean lengths. "
+        * bool(comparison.trials)
+        + f"The fullest GPU of each set-up, with every request at its full {memory.context:,} tokens. "
+        "Fewest GPUs is the smallest layout that holds one request, whatever its latency.",
+        [Picture("memory", "What fills each GPU's memory", _by_gpu(figure, comparison))],
         Table(("GPU", "Weights", "KV cache", "Largest batch", "Fewest GPUs"), rows),
         items,
     )
@@ -155,13 +142,38 @@ def _frontier(comparison: Comparison) -> Section:
     return Section("frontier", "Latency against throughput", lead, pictures)
 
 
+def _load(comparison: Comparison) -> Section:
+    pictures = []
+    for name in latencies_drawn(comparison):
+        figure = latency_against_load(comparison, [name], title="", subtitle="", size=(WIDTH, 3.3))
+        pictures.append(Picture(name.lower(), f"{name} against load", figure))
+    lead = (
+        "Each GPU's fleet, simulated under lighter and heavier traffic. TTFT is the time to first token, "
+        "TPOT a request's mean time per output token, and ITL the gap between two tokens."
+    )
+    return Section("load", "Latency against load", lead, pictures)
+
+
+def _plans(comparison: Comparison) -> Section:
+    items = [
+        Item(one.gpu.label, one.reason, launch_fact(one) if command else "", rank, command or "")
+        for rank, one in enumerate(comparison.choices)
+        for command in [one.launch_command]
+    ]
+    return Section("plans", "How to run it", items=items)
+
+
 def _time(comparison: Comparison) -> Section:
     pictures = []
     for phase, what in ("prefill", "A step that reads a prompt"), ("decode", "A decode step"):
         steps = {name: getattr(run, phase) for name, run in _rows(comparison).items()}
         figure = time_by_kind(steps, title="", subtitle=what, width=WIDTH)
-        pictures.append(Picture(phase, f"{what}, by kind of work", figure))
-    items = [Item(choice.gpu.label, choice.reason) for choice in comparison.choices]
+        pictures.append(Picture(phase, f"{what}, by kind of work", _by_gpu(figure, comparison)))
+    items = [
+        Item(one.gpu.label, one.reason, rank=rank)
+        for rank, one in enumerate(comparison.choices)
+        if not one.fleet
+    ]
     lead = "A typical step of each phase."
     if comparison.choices[0].best.mode == "serving":
         lead += " A token can take longer than a decode step, since it waits for others' prompts too."
@@ -170,16 +182,19 @@ def _time(comparison: Comparison) -> Section:
 
 def _rooflines(comparison: Comparison) -> Section:
     pictures = []
-    for rank, choice in enumerate(comparison.choices[:MAX_ROOFLINES], 1):
+    for rank, choice in enumerate(comparison.choices[:MAX_ROOFLINES]):
         marks = Mark(choice.best.prefill, "prefill"), Mark(choice.best.decode, "decode")
         figure = roofline(marks, title="", size=(4.3, 3.9))
-        pictures.append(Picture(f"roofline-{rank}", f"The roofline of {choice.gpu.label}", figure))
+        for heading in figure.axes[0].findobj(Text):
+            if heading.get_fontweight() == "bold":
+                heading.set_color(darker(colour(gpu_indices(comparison)[rank])))
+        pictures.append(Picture(f"roofline-{rank + 1}", f"The roofline of {choice.gpu.label}", figure, rank))
     lead = (
         "Work under the slope waits for memory, and work under the flat roof for the tensor cores. "
         "A point far below both is held back by something else, such as latency or too few blocks."
     )
     if len(comparison.choices) > MAX_ROOFLINES:
-        lead += f" These are the first {MAX_ROOFLINES} GPUs."
+        lead += f" These are the first {MAX_ROOFLINES} GPUs at the prices first given."
     return Section("rooflines", "Rooflines", lead, pictures)
 
 
@@ -194,18 +209,22 @@ def _assumptions(comparison: Comparison) -> Section:
         f"{counted(model.layers, 'layer')}, {model.summary}.",
         "Formats": f"{weights_fact(deployment)}; {deployment.dtype} activations; "
         f"{deployment.kv_dtype} KV cache.",
-        "Requests": f"{verdicts.requests_fact(run)}. {MODES[run.mode]}",
+        "Requests": f"{load_fact(comparison)}. {SIZED if comparison.trials else MODES[run.mode]}",
         "Software": f"{engine} fixed costs are included{more}.",
         "Memory": f"{deployment.memory_fraction:.0%} of each GPU's memory may be used.",
         "Speculation": (draft := run.speculation)
         and f"Draft: {draft.draft}, with {draft.acceptance:.0%} of its tokens taken to be accepted.",
-        "Cost": "The GPUs are always busy, and the whole bill is laid on the output tokens.",
+        "Cost": f"A month is {MONTH_HOURS} hours. "
+        "The cost per token lays the whole bill on the output tokens"
+        + ("." if comparison.trials else ", with the GPUs always busy."),
     }
-    shared = [note for note in run.notes if all(note in choice.best.notes for choice in comparison.choices)]
+    notes = [[respelled(note, flag) for note in notes_of(choice)] for choice in comparison.choices]
+    shared = [note for note in notes[0] if all(note in own for own in notes)]
     facts["On every GPU"] = " ".join(shared)
-    for choice in comparison.choices:
-        facts[f"On {choice.gpu.label}"] = " ".join(note for note in choice.best.notes if note not in shared)
     items = [Item(term, text) for term, text in facts.items() if text]
+    for rank, choice in enumerate(comparison.choices):
+        if own := " ".join(note for note in notes[rank] if note not in shared):
+            items.append(Item(f"On {choice.gpu.label}", own, rank=rank))
     return Section("assumptions", "Assumptions", items=items)
 
 
@@ -215,8 +234,8 @@ def _evidence(comparison: Comparison) -> Section:
         "among the operations that hold a tenth of its time, and weaker evidence widens its range."
     )
     items = [
-        Item(choice.gpu.label, " ".join(_grounds(choice)), " ".join(_sources(choice.gpu)))
-        for choice in comparison.choices
+        Item(choice.gpu.label, " ".join(_grounds(choice)), " ".join(_sources(choice.gpu)), rank)
+        for rank, choice in enumerate(comparison.choices)
     ]
     return Section("evidence", "Evidence", lead, items=items)
 

@@ -43,7 +43,7 @@ SPELLINGS = {
 }
 
 
-def rewrite(page: Path, scored: Sequence[Scored]) -> None:
+def rewrite(page: Path, scored: Sequence[Scored], winners: str = "") -> None:
     """Sections for which this refit had no timings stay as they are."""
     text = read_text(page)
     own = [row for row in scored if row.case.evidence == "measured"]
@@ -55,6 +55,7 @@ def rewrite(page: Path, scored: Sequence[Scored]) -> None:
         "others": _errors([row for row in published if row.case.label not in steering]),
         "ranges": _ranges(own),
         "counters": _counters(),
+        "winners": winners,
     }
     for name, section in sections.items():
         found = re.search(f"<!-- {name} -->\n(.*?)<!-- /{name} -->", text, re.DOTALL)

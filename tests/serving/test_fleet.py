@@ -1,0 +1,186 @@
+import json
+import shlex
+from functools import partial
+
+import pytest
+
+import tilecast
+from tilecast import InputError, compare, simulate
+from tilecast.model.llm.deployment import deploy
+from tilecast.serving.fleet.launch import launch_command
+from tilecast.serving.fleet.sizing import _least
+from tilecast.serving.simulation import Plan
+from tilecast.serving.simulation.calls import read_plan
+
+MODEL = "llama-3.1-8b"
+TRAFFIC = {
+    "rate": 80,
+    "input_len": "lognormal:1000:0.8:8k",
+    "output_len": "uniform:20:100",
+    "prefix_len": 100,
+}
+TARGETS = {"max_ttft_ms": 600, "max_itl_ms": 60}
+PLAN = "tp pp ep dp_attention chunk_size max_seqs replicas prefill_replicas prefill_tp"
+size = partial(compare, MODEL, gpu="h100", **TRAFFIC)
+
+
+def replayed(row, **changes):
+    return simulate(MODEL, gpu=row["gpu"], **TRAFFIC | {key: row[key] for key in PLAN.split()} | changes)
+
+
+def meets(run):
+    return run.ttft_p99_ms <= TARGETS["max_ttft_ms"] and run.itl_p99_ms <= TARGETS["max_itl_ms"]
+
+
+@pytest.fixture(scope="module")
+def sized():
+    return size(price=2, **TARGETS)
+
+
+def test_the_plan_meets_the_targets_in_simulate_and_has_no_replica_to_spare(sized):
+    row = sized.to_dict()
+    run = replayed(row)
+    assert row["meets_targets"] and meets(run)
+    assert (run.ttft_p99_ms, run.joules_per_token) == (row["ttft_p99_ms"], row["joules_per_token"])
+    assert not meets(replayed(row, replicas=row["replicas"] - 1))
+
+
+def test_it_breaks_just_past_max_rate(sized):
+    row = sized.to_dict()
+    assert row["max_rate"] >= 80 and meets(replayed(row, rate=row["max_rate"]))
+    assert not meets(replayed(row, rate=1.3 * row["max_rate"]))
+
+
+def test_the_bill_covers_the_whole_fleet(sized):
+    row = sized.to_dict()
+    assert row["gpus_needed"] == replayed(row).plan.gpus > 1
+    assert row["cost_per_hour"] == 2 * row["gpus_needed"]
+    assert row["cost_per_request"] == pytest.approx(row["cost_per_hour"] / (3600 * 80))
+    assert row["cost_per_mtok"] == pytest.approx(1e6 * row["cost_per_request"] / 60, rel=0.03)  # tokens out
+
+
+def test_a_gap_that_no_chunk_fits_in_makes_separate_prefill_pay():
+    choice = size(tp=1, pp=1, max_ttft_ms=600, max_itl_ms=11).winner
+    assert choice.fleet.plan.prefill_replicas and "Separate prefill pays" in choice.reason
+    assert [json.loads(shlex.split(line)[-1])["kv_role"] for line in choice.launch_command.splitlines()] == [
+        "kv_consumer",
+        "kv_producer",
+    ]
+
+
+def test_a_lower_percentile_is_a_looser_target():
+    ask = partial(size, tp=1, pp=1, replicas=4, prefill_replicas=0, chunk_size=2048, max_ttft_ms=120)
+    strict = ask()
+    assert ask(percentile=50).winner and not strict.winner
+    assert "misses the p99 TTFT target" in strict.verdict
+
+
+def test_given_workers_that_fall_short_get_the_rate_that_they_can_take():
+    row = size(tp=1, pp=1, replicas=1, prefill_replicas=0, **TARGETS).to_dict()
+    assert (row["meets_targets"], row["gpus_needed"]) == (False, 1)
+    assert row["max_rate"] < 80 and meets(replayed(row, rate=row["max_rate"]))
+
+
+def test_a_fleet_too_large_to_fill_in_one_run_is_sized_for_its_steady_state():
+    ask = partial(
+        compare,
+        MODEL,
+        gpu="h100",
+        tp=1,
+        pp=1,
+        prefill_replicas=0,
+        chunk_size=2048,
+        output_len=100,
+        max_tpot_ms=40,
+    )
+    small, large = ask(rate=100).winner, ask(rate=3000).winner
+    assert large.gpus_needed == pytest.approx(3000 / small.max_rate * small.gpus_needed, rel=0.2)
+
+
+def test_a_trace_is_sized_for_its_bursts(tmp_path):
+    def gpus(name, arrival_s):
+        trace = tmp_path / name
+        rows = (f"{arrival_s(number)},2000,20" for number in range(400))
+        trace.write_text("\n".join(["arrival_s,input_len,output_len", *rows]))
+        return compare(MODEL, gpu="h100", tp=1, pp=1, trace=trace, max_ttft_ms=1000).winner.gpus_needed
+
+    assert gpus("even.csv", lambda number: number / 4) == 1
+    assert gpus("bursts.csv", lambda number: number // 100 * 25 + number % 100 / 100) >= 3
+
+
+def test_a_gpu_that_cannot_hold_the_model_has_the_same_keys_and_no_figures():
+    rows = tilecast.sweep(
+        compare, "llama-3.1-70b", gpu="h100,mi300x", tp=1, pp=1, rate=0.2, requests=30, price=2
+    )
+    assert rows[0].keys() == rows[1].keys()
+    assert [(row["fits"], row["cost_per_hour"]) for row in rows] == [(True, 2), (False, None)]
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"rate": 1, "users": 8}, "users"),
+        ({"rate": 1, "batch": 8}, "batch"),
+        ({"rate": 1, "mode": "static"}, "mode"),
+        ({"rate": 1, "percentile": 101}, "percentile"),
+        ({"rate": 1, "prefill_replicas": 0, "prefill_tp": 2}, "prefill_tp"),
+        ({"percentile": 90}, "percentile"),
+        ({"replicas": 2}, "replicas"),
+        ({"prefix_len": 2}, "prefix_len"),
+        ({"input_len": "uniform:1:9"}, "input_len"),
+    ],
+)
+def test_an_input_that_would_go_unused_is_refused(options, named):
+    with pytest.raises(InputError) as refusal:
+        compare(MODEL, gpu="h100", **options)
+    assert named in refusal.value.inputs
+
+
+@pytest.mark.parametrize("start", [1, 5, 17, 40])
+def test_the_least_count_is_found_from_any_guess(start):
+    for least in range(1, 42):
+        assert _least(least.__le__, start, 1, 40, 2) == (least if least <= 40 else None)
+
+
+@pytest.mark.parametrize(
+    ("engine", "line"),
+    [
+        (
+            "vllm",
+            "vllm serve deepseek-ai/DeepSeek-V3 --tensor-parallel-size 1 --data-parallel-size 16 "
+            "--enable-expert-parallel --all2all-backend deepep_high_throughput --max-num-batched-tokens 512 "
+            "--max-num-seqs 64 --max-model-len 4096 --kv-cache-dtype fp8 --nnodes 2 --node-rank 0 "
+            '--master-addr "$HEAD_NODE"',
+        ),
+        (
+            "sglang",  # which divides both budgets among the 16 ranks
+            "python -m sglang.launch_server --model-path deepseek-ai/DeepSeek-V3 --tp-size 16 --dp-size 16 "
+            "--enable-dp-attention --ep-size 16 --moe-a2a-backend deepep --chunked-prefill-size 8192 "
+            "--max-running-requests 1024 --context-length 4096 --kv-cache-dtype fp8_e4m3 --nnodes 2 "
+            '--node-rank 0 --dist-init-addr "$HEAD_NODE:5000"',
+        ),
+        ("trtllm", None),
+    ],
+)
+def test_each_engine_gets_the_layout_in_its_own_flags(engine, line):
+    given = {"ep": 16, "engine": engine, "kv_dtype": "fp8", "chunk_size": 512, "max_seqs": 64}
+    assert launch_command(read_plan("deepseek-v3", "h100", given), 4096) == line
+
+
+def test_the_command_loads_the_weights_that_were_asked_for():
+    def words(weight_dtype):
+        return launch_command(
+            Plan(deploy(MODEL, "h100", engine="vllm", weight_dtype=weight_dtype)), 99
+        ).split()
+
+    assert words("fp8")[2] == "meta-llama/Llama-3.1-8B" and words("fp8")[-2:] == ["--quantization", "fp8"]
+    assert words("int4")[2] == '"$MODEL"' and "--quantization" not in words("int4")
+
+
+def test_a_checkpoints_folder_is_quoted_for_the_shell(tmp_path):
+    folder = tmp_path / "it's $(my) model; v2"
+    folder.mkdir()
+    sizes = {"hidden_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 512}
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 999, **sizes}))
+    command = compare(folder, gpu="h100", tp=1, pp=1, batch=4).winner.launch_command
+    assert command.startswith(f"vllm serve {shlex.quote(str(folder))} ") and "--max-num-seqs 4 " in command

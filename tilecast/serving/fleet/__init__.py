@@ -1,0 +1,1 @@
+"""Size a fleet for traffic: screen plans in closed form, confirm the best by simulation, and launch it."""
