@@ -55,6 +55,12 @@ class Measured(Table):
     launch_us: float = _within(0.3, 10, "from one kernel's end to the next one's start, in a graph")
 
 
+# These move no time that the power limit spares.
+POWER_ONLY = {"sustained_efficiency", "burst_ms", "vector_power_share", "padding_energy"} | {
+    name for name in Measured.model_fields if name.endswith("_power")
+}
+
+
 class KernelConstants(Table):
     """How well one kernel family uses a GPU. A family fits only those that its file lists.
 

@@ -9,6 +9,7 @@ from scipy.optimize import lsq_linear
 
 from tilecast.grouping import grouped
 from tilecast.hw_profiles import Gpu
+from tilecast.hw_profiles.constants import POWER_ONLY
 from tilecast.hw_profiles.engine import ENGINES
 from tilecast.model.estimate import Estimate
 from tilecast.model.llm.step import Step
@@ -22,7 +23,7 @@ NOISE = 0.03  # errors beyond this count linearly, so that an outlier cannot ste
 ANCHOR = 0.03  # doubling a constant costs as much as missing one row by this much
 NUDGE = 1e-3
 # The most rows of each line that each round looks at. Slopes are dear, and far from the end a few will do.
-ROUNDS = (16,) * 6 + (64,) * 3 + (400,) * 2
+ROUNDS = (16,) * 6 + (64,) * 3 + (250,) * 2
 # A replay is dear, and only a large nudge shows its trend through its jumps.
 REPLAY_ROUNDS, REPLAY_NUDGE = (16, 27, 27, 400), 0.15
 FIRST_REACH = 0.5  # of a constant's size: the most that a round may move it
@@ -125,6 +126,8 @@ def _nudged_us(row: Scored, nudged: Constant, before: Mapping[str, Gpu], after: 
     """The case's time after a nudge, without scheduling it again where that can be helped."""
     case, time_us, result = row
     gpu = after[case.gpu]
+    if nudged.name in POWER_ONLY and isinstance(result, Estimate | Step) and not result.throttle_us:
+        return time_us
     if isinstance(result, Estimate) and result.gpu is before[case.gpu]:
         return under_constants(result, gpu).time_us
     if (
