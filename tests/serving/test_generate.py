@@ -122,3 +122,12 @@ def test_bad_input_names_its_argument(options, named):
     with pytest.raises(InputError) as refusal:
         generate(**options)
     assert refusal.value.inputs == [named]
+
+
+def test_a_vllm_that_does_not_schedule_ahead_waits_for_each_step():
+    old, first, new = (
+        tilecast.generate("llama-3.1-8b", gpu="h100", engine=name)
+        for name in ("vllm-0.9.1", "vLLM v0.14.0", "vllm")
+    )
+    assert first.tpot_ms == new.tpot_ms < old.tpot_ms - 1
+    assert "0.9.1" in str(old.to_dict())  # so that its row reads back the same

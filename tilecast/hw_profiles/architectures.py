@@ -42,6 +42,7 @@ class Architecture(NamedTuple):
     attention: str  # the default `impl`
     latent_attention: str = "triton"  # the same, for MLA
     compute_capability: Sequence[int] = ()  # CUDA's first for this generation
+    llvm_targets: Sequence[str] = ()  # ROCm's names for it
     max_regs: int = 256  # per thread
     regs_granule: int = 8
     smem_granule_bytes: int = 128

@@ -1,6 +1,7 @@
 """A serving engine as data: its attention backends, its budgets, its memory rules and its host's costs."""
 
-from functools import cache
+import re
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -124,6 +125,7 @@ class Products(Table):
 
 class Scheduler(Table):
     runs_ahead: bool = True  # it prepares a step while the GPU runs the one before
+    ahead_since: tuple[int, ...] = ()  # the first release that did so by default
     mixes_phases: bool = True  # else a step with prompts has no decodes
     graph_tokens: Count = Field(512, ge=0)  # the largest step that is captured in a graph
     piecewise: bool = True  # steps with prompts are captured too, in pieces between the attention calls
@@ -164,7 +166,7 @@ class Host(Table):
 
 
 class Engine(Table):
-    name: str  # what `engine` takes to get it again: a built-in's name, or a file's path
+    name: str  # a built-in's name, or a file's path
     title: str = Field(min_length=1)
     release: str = ""  # that the file describes
     capability: Capability | None = None  # without which a GPU cannot run it
@@ -191,7 +193,9 @@ class Engine(Table):
         return f"<Engine: {self.name}>"
 
     def __str__(self) -> str:
-        return self.name
+        """What `engine` takes to get it again."""
+        earlier = self.name in ENGINES and self.release != builtin_engine(self.name).release
+        return f"{self.name}-{self.release}" if earlier else self.name
 
     def runs_on(self, gpu: Gpu) -> bool:
         return not self.capability or gpu.has(self.capability)
@@ -221,13 +225,23 @@ def load_engine(engine: EngineLike | None) -> Engine | None:
     if (text := str(engine).strip().lower()) in ("", "none"):
         return None
     if name := next((name for name in ENGINES if text.startswith(name)), None):
-        return builtin_engine(name)
+        return _as_released(name, tuple(map(int, re.findall(r"[0-9]{1,4}", text)[:3])))
     raise unknown("`engine`", text, (*ENGINES, "a TOML file"))
 
 
 @cache
 def builtin_engine(name: str) -> Engine:
     return read_profile(ENGINE_FOLDER / f"{name}.toml", lambda keys: checked(Engine, keys | {"name": name}))
+
+
+@lru_cache(maxsize=16)
+def _as_released(name: str, version: tuple[int, ...]) -> Engine:
+    """Of all that differs between releases, only scheduling a step ahead is modelled."""
+    engine = builtin_engine(name)
+    if not version or version >= engine.scheduler.ahead_since:
+        return engine
+    scheduler = engine.scheduler.model_copy(update={"runs_ahead": False})
+    return engine.model_copy(update={"scheduler": scheduler, "release": ".".join(map(str, version))})
 
 
 def _from_file(keys: dict[str, Any]) -> Engine:

@@ -44,8 +44,11 @@ def forward_calls(deployment: Deployment, parts: Parts) -> Iterator[tuple[int, I
     yield 1, head_calls(deployment, sum([part.sampled for part in tp_group]))
     if engine := deployment.engine:
         sequences = sum([part.batch for part in own])
-        yield layers, [Call(f"{engine} fixed cost a layer", "engine", HostWork(engine, "layer_us"))]
-        yield sequences, [Call(f"{engine} fixed cost a sequence", "engine", HostWork(engine, "sequence_us"))]
+        yield layers, [Call(f"{engine.name} fixed cost a layer", "engine", HostWork(engine, "layer_us"))]
+        yield (
+            sequences,
+            [Call(f"{engine.name} fixed cost a sequence", "engine", HostWork(engine, "sequence_us"))],
+        )
 
 
 def _residual(deployment: Deployment, tokens: int) -> Calls:

@@ -199,8 +199,9 @@ def _case(row: Row, gpu: Gpu) -> Case:
     source = row.cells["source"]
     if source == "aic-serving":
         # It names no cache type, but starts to queue just where a 16-bit cache would be full.
+        # Nor does it name its release, which we take to be that of NVIDIA's own rows in the same table.
         lengths = {name: round(DRAWN_SHARE * row.arguments[name]) for name in ("input_len", "output_len")}
-        row = replace(row, arguments={"kv_dtype": "bf16", **row.arguments, **lengths})
+        row = replace(row, arguments={"kv_dtype": "bf16", **row.arguments, **lengths, "engine": "vllm-0.12"})
     key, title = ("tpot_ms", "TPOT") if "tpot_ms" in row.measured else ("latency_s", "latency")
     label, fold = f"{title}, {source}", row.arguments["model"]
     return Case(gpu.name, *request_time(row, key), label, fold, "published", fitted=False, served=True)

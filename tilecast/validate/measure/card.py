@@ -41,8 +41,8 @@ class Card:
         self.properties = torch.cuda.get_device_properties(torch.cuda.current_device())
         self.name: str = self.properties.name
         if torch.version.hip:
-            if self._gfx not in rocm.ARCHITECTURES:
-                raise NoGpuError(f"{self.name} is {self._gfx}, not one of {', '.join(rocm.ARCHITECTURES)}")
+            if self._gfx not in rocm.BY_TARGET:
+                raise NoGpuError(f"{self.name} is {self._gfx}, not one of {', '.join(rocm.BY_TARGET)}")
             self.rocm_impls = rocm.impls()
         elif self.properties.major < 8:
             raise NoGpuError(f"{self.name} is older than Ampere")
@@ -98,7 +98,7 @@ class Card:
     @property
     def architecture(self) -> str:
         if self.is_rocm:
-            return rocm.ARCHITECTURES[self._gfx]
+            return rocm.BY_TARGET[self._gfx]
         version = [self.properties.major, self.properties.minor]
         firsts = {name: list(one.compute_capability) for name, one in ARCHITECTURES.items()}
         return max((first, name) for name, first in firsts.items() if first <= version)[1]

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from tilecast.hw_profiles.architectures import ARCHITECTURES
 from tilecast.validate.measure.stopwatch import Call, Tensor
 from tilecast.validate.measure.trials import AttentionTrial, GemmTrial, Trial
 
-ARCHITECTURES = {"gfx90a": "cdna2", "gfx942": "cdna3", "gfx1100": "rdna3", "gfx1101": "rdna3"}
+BY_TARGET = {target: name for name, one in ARCHITECTURES.items() for target in one.llvm_targets}
 EVICTION_BYTES = 512 * 2**20  # twice the largest Infinity Cache
 LIMITS = "On ROCm only torch's flash attention, unfused attention and GEMMs are timed."
 
