@@ -9,7 +9,8 @@ import pytest
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 PAGES = {
-    name: (DOCS / f"{name}.md").read_text("utf-8") for name in ("commands", "tables", "cookbook", "tiles")
+    name: (DOCS / f"{name}.md").read_text("utf-8")
+    for name in ("commands", "tables", "cookbook", "fleet", "tiles")
 }
 
 
@@ -23,6 +24,8 @@ def test_a_command_runs_and_fits_the_terminal(tilecast, page, line):
     for name, text in re.findall(r'```\w+ title="(.+?)"\n(.*?)```', PAGES[page], re.DOTALL):
         Path(name).write_text(text)
     shutil.copy(DOCS.parent / "tests/tables/profiles/samples/llama.json.gz", "trace.json.gz")
+    if line.startswith("tilecast compare") and "--rate" in line:
+        line += " --requests 60"  # benchmarks/fleet.py sizes such fleets in full
     lines = tilecast(line.removeprefix("tilecast ")).out.splitlines()
     assert len(lines) > 2
     assert "--format" in line or max(map(len, lines)) <= 100

@@ -108,6 +108,19 @@ def test_a_trace_is_sized_for_its_bursts(tmp_path):
     assert gpus("bursts.csv", lambda number: number // 100 * 25 + number % 100 / 100) >= 3
 
 
+def test_requests_for_one_token_are_sized_by_their_prefill():
+    row = compare(
+        MODEL, gpu="h100", tp=1, pp=1, rate=100, input_len=4096, output_len=1, max_ttft_ms=2000
+    ).to_dict()
+    busy = 100 * tilecast.prefill(MODEL, gpu="h100", context=4096, engine="vllm").time_us / 1e6
+    assert row["meets_targets"] and 0.9 * busy < row["gpus_needed"] < 1.4 * busy
+
+
+def test_a_prefill_worker_that_is_too_small_is_a_miss():
+    result = compare("llama-3.1-70b", gpu="h100", tp=4, pp=1, rate=1, prefill_tp=1)
+    assert not result.winner and "misses a prefill worker" in result.verdict
+
+
 def test_a_gpu_that_cannot_hold_the_model_has_the_same_keys_and_no_figures():
     rows = tilecast.sweep(
         compare, "llama-3.1-70b", gpu="h100,mi300x", tp=1, pp=1, rate=0.2, requests=30, price=2

@@ -145,7 +145,9 @@ def _sized(
         longest = max(requests, key=lambda one: one.input_len + one.output_len)
         serving |= {"input_len": longest.input_len, "output_len": longest.output_len}
         runs = search(base, read_requests(**serving), replace(space, batch=[1]), Targets())
-        return choose([replace(run, price=price) for run in runs], trials.targets, False)
+        choice = choose([replace(run, price=price) for run in runs], Targets(), False)
+        lacking = "a prefill worker of one stage with room for the longest request"
+        return replace(choice, meets_targets=False, limit=lacking) if choice.best.fits else choice
     plan, simulation = fleet.plan, fleet.simulation
     serving |= {
         name: round(fmean(getattr(one, name) for one in requests)) for name in ("input_len", "output_len")

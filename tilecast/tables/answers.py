@@ -12,7 +12,7 @@ from tilecast.hw_profiles.figures import figures
 from tilecast.model.result import Result
 from tilecast.model.timing.occupancy import CannotLaunchError
 from tilecast.readable import digits
-from tilecast.serving.calls import COMPARED_GPUS
+from tilecast.serving.calls import COMPARED_GPUS, SEARCHED
 from tilecast.serving.comparison import overlaps, targets_of
 from tilecast.tables import settled
 from tilecast.tables.kinds import BY_CALL, BY_RESULT, SERVER, Kind
@@ -116,7 +116,10 @@ def _fleet(comparison: serving.Comparison, choice: serving.Choice, detailed: boo
     if choice.fleet:
         [record] = records_of(choice.fleet.simulation, detailed)
     else:
-        record = _record(SERVER, Point(choice.gpu, dict(comparison.trials.given)), SERVER.settled(run))
+        asked = comparison.question[1] if comparison.question else {}
+        given = {name: asked[name] for name in SERVER.defaults.keys() & asked.keys() - {*SEARCHED}}
+        layout = {name: getattr(run.deployment, name) for name in ("tp", "pp", "ep", "dp_attention")}
+        record = _record(SERVER, Point(choice.gpu, given | layout), {})
     shared = {key: results.REQUESTS[key](run) for key in ("layout", "fits", "evidence", "weakest")}
     return record | shared | {"price": run.price, "percentile": comparison.trials.percentile}
 

@@ -66,19 +66,21 @@ def _print_reasons(comparison: Comparison) -> None:
             sys.stdout.write(f"  {_continued(line)}\n")
     best = choices[0].best
     engine = f"{best.deployment.engine}'s" if best.deployment.engine else "no engine's"
-    notes = dict.fromkeys(note for choice in choices for note in notes_of(choice))
+    notes = dict.fromkeys(
+        note for one in choices[: 1 if comparison.trials else None] for note in notes_of(one)
+    )
     assumed = f"Assumed: {load_fact(comparison)}; {weights_fact(best.deployment)}; {engine} fixed costs."
     say_footnote(respelled(" ".join([assumed, *notes, *borrowings(choice.gpu for choice in choices)]), flag))
 
 
 def _continued(command: str) -> str:
     """Over as many lines as the terminal needs, which a shell reads as one."""
-    lines: list[str] = []
+    parts: list[str] = []  # each a flag with its value
     for word in shell_words(printable(command)):
-        if lines and len(lines[-1]) + len(word) + 8 <= width():
-            lines[-1] += f" {word}"
-        else:
-            lines.append(word)
+        parts.append(word if word.startswith("--") or not parts else f"{parts.pop()} {word}")
+    lines = parts[:1]
+    for part in parts[1:]:
+        lines.append(f"{lines.pop()} {part}" if len(lines[-1]) + len(part) + 8 <= width() else part)
     return " \\\n    ".join(lines)
 
 

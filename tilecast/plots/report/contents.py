@@ -175,7 +175,9 @@ def _time(comparison: Comparison) -> Section:
         if not one.fleet
     ]
     lead = "A typical step of each phase."
-    if comparison.choices[0].best.mode == "serving":
+    if comparison.trials:
+        lead += " Both are on a replica's own layout at the mean load, even where separate workers prefill."
+    elif comparison.choices[0].best.mode == "serving":
         lead += " A token can take longer than a decode step, since it waits for others' prompts too."
     return Section("time", "Where the time goes", lead, pictures, items=items)
 

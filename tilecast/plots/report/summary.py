@@ -75,7 +75,7 @@ def tiles(comparison: Comparison) -> dict[str, str]:
     if sum(choice.meets_targets for choice in comparison.choices) > 1:
         shown["chance"] = "likely to be the best choice"
     if comparison.trials:
-        return shown | {"maxRate": f"requests/s at most, for your {digits(comparison.trials.rate)}"}
+        return shown | {"maxRate": "requests/s before it misses"}
     return shown | {"cost": "per million output tokens"} | ({"rate": "tokens/s per GPU"} if whole else {})
 
 

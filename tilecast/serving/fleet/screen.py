@@ -99,7 +99,8 @@ class Screen:
                     self._sketch(replace(plan, chunk_size=size))
                     for size in ([base.chunk_size] if base.chunk_size else sorted(sizes))
                 ]
-            if self._given.get("prefill_replicas") != 0:
+            # vLLM's connector moves a cache between single stages.
+            if self._given.get("prefill_replicas") != 0 and (layout.pp == 1 or "pp" in self._given):
                 own += [self._sketch(one) for one in self._split(plan)]
             found += own
             in_flight = (self._rate * one.life_s * layout.gpus / one.gpus for one in own)
@@ -165,6 +166,7 @@ class Screen:
             layout.attention_groups,
         )
         decode_ms = tpot_ms = itl_ms = self._step_ms(layout, 0, 0, decodes)
+        own_ms = 0.0  # that its own prompt keeps it on this replica
         if plan.prefill:
             ttft_ms = self._tail_ms(plan.prefill, chunk_size) * _waits(BUSY_SHARES[0])
         else:
@@ -180,6 +182,8 @@ class Screen:
                 at_once = min(groups, round(chunks / share))
                 tokens = min(chunk_size, prompts * lengths.uncached / share / at_once)
                 tpot_ms += share * (self._step_ms(layout, at_once, tokens, decodes) - decode_ms)
+            own_ms = self._step_ms(layout, 1, min(chunk_size, lengths.uncached), decodes)
+            own_ms *= max(1, lengths.uncached / chunk_size / layout.pp)
             burst = lengths.tail + (prompts + 2 * math.sqrt(prompts)) * lengths.uncached / groups
             prefill_ms = self._step_ms(
                 layout, min(groups, math.ceil(chunks) or 1), min(chunk_size, burst), decodes
@@ -188,7 +192,7 @@ class Screen:
             ttft_ms = self._tail_ms(layout, chunk_size, decodes) * _waits(busy) + 1.5 * tpot_ms
         times_ms = {"TTFT": ttft_ms, "TPOT": tpot_ms, "ITL": itl_ms}
         excess = max((times_ms[name] / limit for name, limit in self._limits_ms.items()), default=0)
-        return excess, lengths.output * tpot_ms / 1e3
+        return excess, (own_ms + lengths.output * tpot_ms) / 1e3
 
     def _tail_ms(self, layout: Deployment, chunk_size: int, *decodes: Part) -> float:
         """The prefill of a long prompt, whose chunks follow each other through the stages."""
