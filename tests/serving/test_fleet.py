@@ -59,8 +59,8 @@ def test_the_bill_covers_the_whole_fleet(sized):
     assert row["cost_per_mtok"] == pytest.approx(1e6 * row["cost_per_request"] / 60, rel=0.03)  # tokens out
 
 
-def test_a_gap_that_no_chunk_fits_in_makes_separate_prefill_pay():
-    choice = size(tp=1, pp=1, max_ttft_ms=600, max_itl_ms=11).winner
+def test_a_gap_shorter_than_a_chunk_makes_separate_prefill_pay():
+    choice = size(tp=1, pp=1, chunk_size=4096, max_ttft_ms=600, max_itl_ms=25).winner
     assert choice.fleet.plan.prefill_replicas and "Separate prefill pays" in choice.reason
     assert [json.loads(shlex.split(line)[-1])["kv_role"] for line in choice.launch_command.splitlines()] == [
         "kv_consumer",

@@ -94,20 +94,20 @@ def size_fleet(
             found and _fewest(plan, free, passes, _growth(trials))
         ) or plan  # the second test is the dearer, so it starts close
 
+    step = RATE_STEP if trials.busiest is trials.traffic else RATE_STEP**2  # a long trace is slow to run
+
     def failure(steps: int) -> Simulation | None:
-        return trials.failure(plan, life_s, trials.rate / RATE_STEP**steps)
+        return trials.failure(plan, life_s, trials.rate / step**steps)
 
     meets = not failure(0)
     # A lone replica may be nearly idle, but more would not be there unless they were nearly needed.
     spare = plan.gpus / best.gpus if plan.replicas == 1 or "replicas" not in free else 1
-    guess = -1 - round(math.log(max(1.0, 0.8 * spare), RATE_STEP)) if meets else 0
+    guess = -1 - round(math.log(max(1.0, 0.8 * spare), step)) if meets else 0
     slowest = (
-        0
-        if meets
-        else round(math.log(4 * MAX_GROWTH, RATE_STEP)) * (best.excess <= 1 and "replicas" not in free)
+        0 if meets else round(math.log(4 * MAX_GROWTH, step)) * (best.excess <= 1 and "replicas" not in free)
     )
     steps = _least(
-        lambda steps: trials.passes(life_s, plan, trials.rate / RATE_STEP**steps),
+        lambda steps: trials.passes(life_s, plan, trials.rate / step**steps),
         guess,
         -MAX_RATE_STEPS,
         slowest,
@@ -119,7 +119,7 @@ def size_fleet(
     return Fleet(
         trials.full(plan, life_s, trials.rate),
         trials.rate,
-        trials.rate / RATE_STEP**steps if broken and steps is not None else None,
+        trials.rate / step**steps if broken and steps is not None else None,
         meets,
         _limit(broken, trials, with_figure=not meets),
         bool(together and apart),
