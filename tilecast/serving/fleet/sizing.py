@@ -100,9 +100,10 @@ def size_fleet(
         return trials.failure(plan, life_s, trials.rate / step**steps)
 
     meets = not failure(0)
-    # A lone replica may be nearly idle, but more would not be there unless they were nearly needed.
-    spare = plan.gpus / best.gpus if plan.replicas == 1 or "replicas" not in free else 1
-    guess = -1 - round(math.log(max(1.0, 0.8 * spare), step)) if meets else 0
+    # A lone replica may be nearly idle. More would not be there unless needed, so their slack is less.
+    spare = 0.8 * plan.gpus / best.gpus if plan.replicas == 1 or "replicas" not in free else 1
+    slack = max(0.7, trials.excess(trials.steady(plan, life_s, trials.rate))) ** -0.7
+    guess = -max(1, round(math.log(max(spare, slack), step))) if meets else 0
     slowest = (
         0 if meets else round(math.log(4 * MAX_GROWTH, step)) * (best.excess <= 1 and "replicas" not in free)
     )
