@@ -23,3 +23,7 @@ from tilecast import readable
 )
 def test_three_digits_and_a_unit(text, expected):
     assert text == expected
+
+
+def test_a_requests_cost_has_no_exponent():
+    assert readable.dollars(2.78e-5) == "$0.0000278"

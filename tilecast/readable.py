@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 
 MICROSECONDS = {"ns": 1e-3, "us": 1, "ms": 1e3, "s": 1e6}
 TIME_UNITS = {unit.replace("u", "µ"): us for unit, us in MICROSECONDS.items() if us >= 1}
@@ -60,6 +61,8 @@ def parameters(count: float) -> str:
 
 
 def dollars(amount: float) -> str:
+    if 0 < amount < 1e-4:  # one request's cost, which `digits` would write with an exponent
+        return f"${Decimal(digits(amount)):f}"
     return f"${amount:,.2f}" if amount >= 0.1 else f"${digits(amount)}"
 
 

@@ -111,7 +111,7 @@ def _stages(has_experts: bool, space: Space) -> Iterator[tuple[int, int, bool]]:
                 yield tp, ep, space.dp_attention
             elif space.tp or space.ep or tp.bit_count() == 1 or ep == 1:
                 yield tp, ep, False
-                yield from [(tp, ep, True)] * (1 < tp == ep or (min(tp, ep) > 1 and bool(space.ep)))
+                yield from [(tp, ep, True)] * (min(tp, ep) > 1)
 
 
 def most_requests(server: Server) -> int:
