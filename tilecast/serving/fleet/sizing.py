@@ -76,6 +76,8 @@ def size_fleet(
     screen = Screen(
         base, lengths, trials.busiest.rate or trials.rate, trials.targets, trials.percentile, given
     )
+    # These differ from their neighbours only in a dense MLP's split, and would crowd the few that are run.
+    layouts = [one for one in layouts if not (one.dp_attention and one.tp < one.ep)] or layouts
     if not (sketches := screen.sketches(layouts)):
         return None
     free = [name for name in ("replicas", "prefill_replicas") if not given.get(name)]
