@@ -2,7 +2,7 @@
 
 import pytest
 
-from tilecast import attention, load_gpu
+from tilecast import attention, generate, load_gpu
 from tilecast.hw_profiles.families import extrapolated
 
 PREFILL = {"q_heads": 32, "kv_heads": 8, "head_dim": 128, "q_len": 2048, "causal": True}
@@ -38,3 +38,8 @@ def test_a_released_files_accuracy_still_covers_its_whole_kind(tmp_path):
     path.write_text('base = "h100"\n[accuracy.fa3]\nprefill = {evidence = "measured", low = 0.9, high = 1.2}')
     estimate = attention(gpu=load_gpu(path), **PREFILL, engine="sglang")
     assert (estimate.evidence, estimate.high_us) == ("measured", pytest.approx(1.2 * estimate.time_us))
+
+
+def test_a_pipeline_is_extrapolated_although_its_kernels_were_timed():
+    plain, piped = (generate("llama-3.1-8b", gpu="h100", pp=pp, batch=4) for pp in (1, 2))
+    assert (plain.evidence, piped.evidence, piped.weakest) == ("measured", "extrapolated", ("the pipeline",))

@@ -148,7 +148,7 @@ def test_latency_against_throughput_stars_each_best_set_up(collisions):
     comparison = tilecast.compare("llama-3.1-8b", gpu=["a100", "h100"], tp=1, max_tpot_ms=30)
     figure = plots.latency_throughput(comparison)
     stars = [tuple(line.get_xydata()[0]) for line in figure.axes[0].lines if line.get_marker() == "*"]
-    assert stars == [(c.best.tpot_ms, c.best.tokens_per_s_per_gpu) for c in comparison.choices]
+    assert sorted(stars) == sorted((c.best.tpot_ms, c.best.tokens_per_s_per_gpu) for c in comparison.choices)
     assert "target, 30 ms" in texts(figure)
     assert collisions(figure) == []
 

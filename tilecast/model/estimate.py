@@ -58,7 +58,7 @@ class Estimate(Result, Sustainable):
     def _accuracy(self) -> Accuracy:
         if self.stand_in:
             return unchecked(self.gpu)
-        return accuracy_of(self.workload, self.gpu, self.impl, self.main.launch.family, self.choice)
+        return accuracy_of(self.workload, self.gpu, self.impl, self.main.launch, self.choice)
 
     @property
     def flops(self) -> float:

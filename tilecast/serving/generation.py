@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from tilecast.hw_profiles import Accuracy, Evidence
+from tilecast.model.evidence import unchecked
 from tilecast.model.launch import ceil_div
 from tilecast.model.llm.deployment import Deployment
 from tilecast.model.llm.footprint import Memory
@@ -121,24 +122,30 @@ class Generation(Result):
     @property
     def low(self) -> float:
         """With `high`, an 80% range, as factors on every time."""
-        return self._timed.low if self._timed else range_of(self._shares)[0]
+        return self._whole.low if self._whole else range_of(self._shares)[0]
 
     @property
     def high(self) -> float:
-        return self._timed.high if self._timed else range_of(self._shares)[1]
+        return self._whole.high if self._whole else range_of(self._shares)[1]
 
     @property
     def evidence(self) -> Evidence:
-        return self._timed.evidence if self._timed else weakest_of(self._shares)[0]
+        return self._whole.evidence if self._whole else weakest_of(self._shares)[0]
 
     @property
     def weakest(self) -> tuple[str, ...]:
         """The operations that set `evidence`."""
-        return weakest_of(self._shares)[1]
+        evidence, names = weakest_of(self._shares)
+        if self.deployment.pp > 1 and self.evidence == "extrapolated":
+            return "the pipeline", *(names if evidence == "extrapolated" else ())
+        return names
 
     @property
-    def _timed(self) -> Accuracy | None:
-        return self.deployment.gpu.accuracy.get(REQUESTS, {}).get(request_kind(self.deployment))
+    def _whole(self) -> Accuracy | None:
+        """What says more than its operations do: a user's timings of requests, or an untimed pipeline."""
+        gpu = self.deployment.gpu
+        timed = gpu.accuracy.get(REQUESTS, {}).get(request_kind(self.deployment))
+        return timed or (unchecked(gpu) if self.deployment.pp > 1 else None)
 
     @cached_property
     def _shares(self) -> list[Operation]:
