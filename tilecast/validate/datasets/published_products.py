@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from tilecast.hw_profiles import Gpu
+from tilecast.hw_profiles.families import SHARED, origins
 from tilecast.hw_profiles.schema import NODE_GPUS
 from tilecast.model.calls import collective
 from tilecast.model.dtypes import ELEMENT_BYTES
@@ -87,7 +88,11 @@ def _without_the_sort(layer: Estimate) -> Estimate:
 
 def _collective(row: Row, gpu: Gpu) -> Iterator[Case]:
     label = f"{row.arguments['op']}, {row.cells['source']}"
-    yield published_case(row, gpu, label, fold=f"{row.arguments['bytes']:020}")
+    # Links differ from one generation to the next, so a GPU does not steer the constants that it borrows.
+    tables = {one.table for one in origins(row.predict(gpu).main.launch.family, gpu.architecture).values()}
+    yield published_case(
+        row, gpu, label, f"{row.arguments['bytes']:020}", tables <= {SHARED, gpu.architecture}
+    )
 
 
 def _deepep(path: Path) -> Iterator[Case]:

@@ -66,6 +66,8 @@ class Descent:
             # A constant that turns back has overshot, as at a kink where another resource takes over.
             reach = np.where(step * moved < 0, reach / 2, np.minimum(1.3 * reach, 2 * FIRST_REACH))
             values, moved = np.clip(values + step, self._low, self._high), step
+            if len(sample) == len(cases) and np.all(np.abs(step) < NUDGE * self._scale):
+                break
         return self._named(values)
 
     def _step(self, values: Floats, errors: Floats, slopes: Floats, counts: Floats, room: Floats) -> Floats:

@@ -29,16 +29,16 @@ def refit(
     progress: Callable[[str], None] = lambda _: None,
     folded: bool = True,
 ) -> Fit:
-    """Fit our kernels' runs, then our servers', then what is left to published ones, each from its priors.
+    """Fit our kernels' runs, and then what they leave open to published ones, each from its priors.
 
-    Published requests come last, once the kernels' times are settled.
+    Requests come last, once the kernels' times are settled, and again ours come first.
     With `families`, all other constants stay as they are, and only cases that those families move are scored.
     """
     gpus = {name: load_gpu(name) for name in gpu_names()}
     constants = [one for one in builtin_constants(gpus) if not families or _owner(one) in families]
     values: dict[Constant, float] = {}
     scored: list[Scored] = []
-    for source in ("recorded", "replayed", "published", "served"):
+    for source in ("recorded", "published", "replayed", "served"):
         stage, own_runs = (
             [case for case in cases if _source(case) == source],
             source in ("recorded", "replayed"),

@@ -26,7 +26,10 @@ def fit(
     """The whole fit and each fold's start from `priors`. Unless `folded`, no row is left out."""
     training = [case for case in cases if case.fitted]
     descent = Descent(training, gpus, priors)
-    values = descent.solve(training)
+    # A GPU's figure that no timing moved off its prior keeps the guess that its file makes.
+    values = {
+        one: value for one, value in descent.solve(training).items() if one.family or value != priors[one]
+    }
     fitted_gpus = with_values(gpus, values)
     scored, folds = unfitted(cases, fitted_gpus), folds_of(cases)
     for fold in sorted(set(folds)) if folded and values else ():

@@ -97,7 +97,7 @@ def _topics(row: Scored) -> tuple[tuple[str, str, str], ...]:
         return (("elementwise", gpu, "elementwise"),)
     if not isinstance(result, Estimate) or row.case.evidence == "extrapolated":
         return ()
-    return ((result.main.launch.family, gpu, kind_of(result.workload, result.choice)),)
+    return ((result.main.launch.family, gpu, kind_of(result.workload, result.main.launch, result.choice)),)
 
 
 def _roofline_errors(rows: Sequence[Scored]) -> tuple[float | None, float | None]:

@@ -32,7 +32,7 @@ SPELLINGS = {
     "^deepgemm GEMM": "DeepGEMM",
     "^machete": "Machete",
     "^marlin": "Marlin",
-    "^triton experts": "Triton experts",
+    "^triton": "Triton",
     "several query tokens": "multi-token decode",
     "sliding window": "sliding-window prefill",
     "^all(gather|reduce)": r"all-\1",
