@@ -71,5 +71,11 @@ def test_the_readmes_errors_are_those_of_the_accuracy_page():
     assert f"<!-- accuracy -->\n{summary(page)}\n<!-- /accuracy -->" in readme, (
         "run scripts/accuracy_summary.py"
     )
-    worse = re.sub(r"(H100 SXM \| FA2 decode \| \d+ \| )\S+", r"\1**77.7**", page)
+    worse = re.sub(r"(H100 SXM \| FA3 decode \| \d+ \| )\S+", r"\1**77.7**", page)
     assert " to 77.7% |" in summary(worse)
+
+
+def test_the_count_of_constants_is_current_and_no_more_than_the_first_releases():
+    count = runpy.run_path(str(ROOT / "scripts" / "accuracy_summary.py"))["count"]()
+    assert count in PAGES[ROOT / "docs" / "model.md"], "run scripts/accuracy_summary.py"
+    assert int(count.split()[2]) <= 326
