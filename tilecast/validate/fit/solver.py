@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import isclose
 
 from tilecast.hw_profiles import Gpu
 from tilecast.validate.fit.case import Case, Scored, unfitted
@@ -28,7 +29,9 @@ def fit(
     descent = Descent(training, gpus, priors)
     # A GPU's figure that no timing moved off its prior keeps the guess that its file makes.
     values = {
-        one: value for one, value in descent.solve(training).items() if one.family or value != priors[one]
+        one: value
+        for one, value in descent.solve(training).items()
+        if one.family or not isclose(value, priors[one], rel_tol=1e-3)
     }
     fitted_gpus = with_values(gpus, values)
     scored, folds = unfitted(cases, fitted_gpus), folds_of(cases)
