@@ -17,8 +17,6 @@ HOST_FAMILIES = {
     "vllm-replay": ("graph_launch_us", ("vllm",)),
     "sglang-replay": ("graph_launch_us", ("sglang",)),
 }
-# Its families that are now part of another.
-MERGED_FAMILIES: dict[str, str] = {}
 # In these a step's latency held its one trip to L2, which is now added to it.
 ONE_BUFFER = ("combine", "elementwise", "fa2-combine", "fa3-idle", "fa3-scheduler", "vllm-kv-write")
 
@@ -32,16 +30,14 @@ class _Version1(KernelConstants):
 def with_kernel_tables(gpu: Gpu, keys: dict[str, Any]) -> Gpu:
     """The GPU with a file's `[kernels]` tables, of either version, laid over it."""
     tables = table_in(keys, "kernels")
-    for family in sorted(
-        tables, key=lambda name: name not in MERGED_FAMILIES
-    ):  # today's name has the last word
+    for family in tables:
         table = table_in(tables, family)
         if family in HOST_FAMILIES:
             gpu = _with_host_cost(gpu, family, checked(_Version1, table), table_in(keys, "host"))
             continue
         if table.keys() & _Version1.model_fields.keys() - KernelConstants.model_fields.keys():
             table = _in_cycles(gpu, family, checked(_Version1, table, f"kernels.{family}"))
-        gpu = amend(gpu, {"kernels": {MERGED_FAMILIES.get(family, family): table}})
+        gpu = amend(gpu, {"kernels": {family: table}})
     return gpu
 
 

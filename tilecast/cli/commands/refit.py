@@ -10,7 +10,7 @@ from tilecast.errors import InputError, require_choice
 from tilecast.files import replacing
 from tilecast.hw_profiles import load_gpu
 from tilecast.hw_profiles.engine import ENGINES
-from tilecast.hw_profiles.migration import HOST_FAMILIES, MERGED_FAMILIES
+from tilecast.hw_profiles.migration import HOST_FAMILIES
 from tilecast.tables.write import write_csv
 
 if TYPE_CHECKING:
@@ -46,9 +46,7 @@ def refit(
 
     names = [name.strip() for name in family.split(",") if name.strip()]
     families = [
-        now
-        for name in names
-        for now in (HOST_FAMILIES[name][1] if name in HOST_FAMILIES else [MERGED_FAMILIES.get(name, name)])
+        now for name in names for now in (HOST_FAMILIES[name][1] if name in HOST_FAMILIES else [name])
     ]
     for name in families:
         require_choice("family", name, [refitting.GPU_CONSTANTS, *ENGINES, *load_gpu("h100").kernels])
