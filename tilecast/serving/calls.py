@@ -8,7 +8,7 @@ from typing import Any, TypedDict, Unpack
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu, GpuLike, load_gpu
 from tilecast.model.inputs import DEFAULTS
-from tilecast.model.inputs.keywords import declared
+from tilecast.model.inputs.keywords import among, declared
 from tilecast.model.inputs.ranges import ANY_GPU
 from tilecast.model.llm.checkpoints.load import ModelLike, load_model
 from tilecast.model.llm.deployment import Deployment, Options, Software, deploy
@@ -60,7 +60,7 @@ class CompareOptions(Software, Fleet, TrafficOptions, Workers, total=False):  # 
 def generate(model: ModelLike, *, gpu: GpuLike, **options: Unpack[GenerateOptions]) -> Generation:
     """Predict whole requests: time to first token (TTFT), time per output token (TPOT) and throughput."""
     given: dict[str, Any] = {"batch": DEFAULTS["batch"], **options}
-    server = Server(deploy(model, gpu, **_among(Options, given)), read_requests(**_among(Serving, given)))
+    server = Server(deploy(model, gpu, **among(Options, given)), read_requests(**among(Serving, given)))
     return replace(server.run(given["batch"]), price=_price(given, load_gpu(gpu)), users=given.get("users"))
 
 
@@ -82,15 +82,15 @@ def compare(model: ModelLike, **options: Unpack[CompareOptions]) -> Comparison:
         raise InputError("`weight_bytes` is one GPU's, so it needs the one `tp` at which it was measured")
     choices = []
     for gpu in dict.fromkeys(map(load_gpu, given.get("gpu") or COMPARED_GPUS.split(","))):
-        base, price = deploy(loaded, gpu, **_among(Software, given)), _price(given, gpu)
+        base, price = deploy(loaded, gpu, **among(Software, given)), _price(given, gpu)
         if trials:
             choices.append(_sized(base, space, trials, given | {"model": model, "gpu": gpu}, price))
             continue
-        runs = search(base, read_requests(**_among(Serving, given)), space, targets)
+        runs = search(base, read_requests(**among(Serving, given)), space, targets)
         runs = [replace(run, price=price, users=targets.users) for run in runs]
         choice = choose(runs, targets, bool(space.batch))
         # The best set-up is also an answer of `generate`, which its row and its working ask again.
-        question = _among(
+        question = among(
             GenerateOptions, given | ({"users": targets.users} if targets.users else {})
         ) | _layout(choice.best.deployment)
         question |= {"model": model, "gpu": gpu, "batch": choice.best.batch}
@@ -115,7 +115,7 @@ def _trials(given: Mapping[str, Any]) -> Trials | None:
         if "prefill_tp" in given and given.get("prefill_replicas") == 0:
             raise InputError("`prefill_tp` is of no use with no `prefill_replicas`")
         return Trials(
-            _among(TrafficOptions, given), _targets(given), given.get("percentile", DEFAULTS["percentile"])
+            among(TrafficOptions, given), _targets(given), given.get("percentile", DEFAULTS["percentile"])
         )
     open_loop = {*TrafficOptions.__annotations__, *Workers.__annotations__} - {
         "concurrency",
@@ -134,13 +134,13 @@ def _sized(
     base: Deployment, space: Space, trials: Trials, given: dict[str, Any], price: float | None
 ) -> Choice:
     """Its `best` is the closed form of one replica at the mean lengths and load, which explains the plan."""
-    asked = _among(SimulateOptions, given)
+    asked = among(SimulateOptions, given)
     plain = {
         name: asked[name]
         for name in asked.keys() - {*SEARCHED, "dp_attention", "prefill_replicas", "prefill_tp"}
     }
     fleet = size_fleet(read_plan(given["model"], base.gpu, plain), layouts(base, space), trials, given)
-    requests, serving = trials.traffic.requests, _among(Serving, given)
+    requests, serving = trials.traffic.requests, among(Serving, given)
     if not fleet:
         longest = max(requests, key=lambda one: one.input_len + one.output_len)
         serving |= {"input_len": longest.input_len, "output_len": longest.output_len}
@@ -168,10 +168,6 @@ def _sized(
 
 def _layout(deployment: Deployment) -> dict[str, Any]:
     return {name: getattr(deployment, name) for name in ("tp", "pp", "ep", "dp_attention")}
-
-
-def _among(options: type, given: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in given.items() if name in options.__annotations__}
 
 
 def _price(given: Mapping[str, Any], gpu: Gpu) -> float | None:

@@ -10,6 +10,7 @@ from tilecast.explain import results
 from tilecast.explain.results import Record
 from tilecast.hw_profiles import Gpu
 from tilecast.model.inputs import INPUTS
+from tilecast.model.inputs.keywords import among
 from tilecast.model.llm import load_model, model_names
 from tilecast.serving import simulation
 from tilecast.serving.simulation import Simulation, Traffic, TrafficOptions
@@ -104,9 +105,7 @@ def _traffic(benchmark: Benchmark, given: dict[str, Any], flags: Mapping[str, An
     if lengths:
         require_sizes(input_len=max(lengths)[0], output_len=max(pair[1] for pair in lengths))
         given["requests"] = len(lengths)
-    traffic = simulation.read_traffic(
-        **{name: given[name] for name in TrafficOptions.__annotations__ if name in given}
-    )
+    traffic = simulation.read_traffic(**among(TrafficOptions, given))
     requests = list(traffic.requests)
     for number, (input_len, output_len) in enumerate(lengths):
         requests[number] = requests[number]._replace(input_len=input_len, output_len=output_len)

@@ -1,6 +1,6 @@
 """The decorator that gives a public call the command line's reading of values, and its help."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache, wraps
 from inspect import Parameter, cleandoc, signature
 from typing import Any, ParamSpec, TypeVar, get_args
@@ -93,3 +93,8 @@ def _parameters(call: Callable[..., Any], own_defaults: dict[str, Any]) -> dict[
 def _help(one: Parameter) -> str:
     default = None if one.default is REQUIRED else one.default
     return f"{one.name}: {respelled(ARGUMENTS[one.name].described(default), str)}"
+
+
+def among(options: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that a TypedDict of options declares."""
+    return {name: value for name, value in given.items() if name in options.__annotations__}

@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 from tilecast.errors import InputError
 from tilecast.hw_profiles import GpuLike
-from tilecast.model.inputs.keywords import declared
+from tilecast.model.inputs.keywords import among, declared
 from tilecast.model.llm.checkpoints.load import ModelLike
 from tilecast.model.llm.deployment import Options, deploy
 from tilecast.serving.requests import read_requests
@@ -33,11 +33,11 @@ class SimulateOptions(Options, TrafficOptions, total=False):
 def simulate(model: ModelLike, *, gpu: GpuLike, **options: Unpack[SimulateOptions]) -> Simulation:
     """Simulate a server under traffic, step by step: TTFT, TPOT and inter-token latency (ITL), with tails."""
     given: dict[str, Any] = dict(options)
-    return run(read_plan(model, gpu, given), read_traffic(**_among(TrafficOptions, given)))
+    return run(read_plan(model, gpu, given), read_traffic(**among(TrafficOptions, given)))
 
 
 def read_plan(model: ModelLike, gpu: GpuLike, given: Mapping[str, Any]) -> Plan:
-    layout, prefill = _among(Options, given), None
+    layout, prefill = among(Options, given), None
     if given.get("prefill_replicas"):
         if "prefill_tp" in given:
             if "weight_bytes" in given and given["prefill_tp"] != given.get("tp", 1):
@@ -62,7 +62,3 @@ def read_plan(model: ModelLike, gpu: GpuLike, given: Mapping[str, Any]) -> Plan:
         speculation.acceptance,
         given.get("step_overhead_us", 0.0),
     )
-
-
-def _among(options: type, given: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in given.items() if name in options.__annotations__}

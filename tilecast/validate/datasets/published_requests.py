@@ -10,6 +10,7 @@ from typing import Any
 from tilecast.errors import InputError
 from tilecast.hw_profiles import Gpu
 from tilecast.hw_profiles.constants import HostCosts
+from tilecast.model.inputs.keywords import among
 from tilecast.model.llm import load_model
 from tilecast.model.llm.deployment import Deployment, Options, deploy
 from tilecast.model.llm.operations import Part, fullest_share
@@ -92,10 +93,7 @@ class _Latency:
 
 
 def _server(row: Row, gpu: Gpu) -> Server:
-    layout, serving = (
-        {name: value for name, value in row.arguments.items() if name in its.__annotations__}
-        for its in (Options, Serving)
-    )
+    layout, serving = among(Options, row.arguments), among(Serving, row.arguments)
     return Server(deploy(row.arguments["model"], gpu, **layout), read_requests(**serving))
 
 
@@ -160,12 +158,8 @@ def _other_loads(folder: Path) -> Iterator[Case]:
             )
 
 
-def _layout(row: Row) -> dict[str, Any]:
-    return {name: value for name, value in row.arguments.items() if name in Options.__annotations__}
-
-
 def _disaggregated(row: Row, notes: dict[str, str], gpu: Gpu) -> Elapsed:
-    given, layout = row.arguments, _layout(row)
+    given, layout = row.arguments, among(Options, row.arguments)
     own: dict[str, Any] = {"tp": int(notes["prefill_tp"]), "ep": int(notes.get("prefill_ep", 1))}
     prefill: dict[str, Any] = layout | own | {"dp_attention": notes.get("prefill_dp_attention") == "true"}
     plan = simulation.Plan(
