@@ -1,16 +1,18 @@
 """Our runs of a real server, replayed request by request. They set its host's costs."""
 
 import csv
+import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 from tilecast.grouping import grouped
 from tilecast.hw_profiles import Gpu
-from tilecast.model.llm.deployment import deploy
-from tilecast.model.llm.footprint import Memory
-from tilecast.serving.simulation import Plan, Request, Traffic, run
+from tilecast.serving.simulation import Request, Traffic, run
+from tilecast.serving.simulation.calls import read_plan
+from tilecast.serving.simulation.replica import Replica
 from tilecast.validate.datasets.cases import RECORDED, Elapsed
 from tilecast.validate.fit.case import Case
 
@@ -28,7 +30,7 @@ FIGURES = {
 @dataclass(frozen=True, eq=False)
 class Replay:
     model: str
-    engine: str
+    options: dict[str, Any]  # as `simulate` takes them
     traffic: Traffic
     kv_tokens: int  # where the run set the size of its cache
 
@@ -39,7 +41,10 @@ def replay_cases() -> Iterator[Case]:
         sent = grouped(_rows(path.with_name("requests.csv")), lambda row: row["run"])
         for row in _rows(path):
             traffic = Traffic(tuple(map(_request, sent[row["run"]])), int(row["concurrency"] or 0) or None)
-            replay = Replay(row["model"], row["engine"], traffic, int(row["kv_tokens"] or 0))
+            config = path.with_name("models") / f"{row['model']}.json"  # of those that are not built in
+            options = {"engine": row["engine"], **tomllib.loads(row["options"].replace(";", "\n"))}
+            model = str(config) if config.is_file() else row["model"]
+            replay = Replay(model, options, traffic, int(row["kv_tokens"] or 0))
             for key, (title, weight) in FIGURES.items():
                 predict, label = partial(_figure, replay, key), f"simulated server, {title}"
                 yield Case(
@@ -62,10 +67,10 @@ def _figure(replay: Replay, key: str, gpu: Gpu) -> Elapsed:
 
 @lru_cache(maxsize=4096)  # a run has several figures, and every fold starts from the same priors
 def _figures(replay: Replay, gpu: Gpu) -> dict[str, float]:
-    deployment = deploy(replay.model, gpu, engine=replay.engine)
+    plan = read_plan(replay.model, gpu, replay.options)
     if replay.kv_tokens:
-        spare = Memory(deployment, 1, replay.kv_tokens)
-        fraction = deployment.memory_fraction - spare.free_bytes / spare.capacity_bytes
-        deployment = replace(deployment, given_fraction=fraction)
-    simulation = run(Plan(deployment), replay.traffic)
+        spare = Replica(plan, plan.deployment, replay.kv_tokens).memory
+        fraction = plan.deployment.memory_fraction - spare.free_bytes / spare.capacity_bytes
+        plan = replace(plan, deployment=replace(plan.deployment, given_fraction=fraction))
+    simulation = run(plan, replay.traffic)
     return {key: getattr(simulation, key) for key in FIGURES}
