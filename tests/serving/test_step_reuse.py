@@ -8,7 +8,7 @@ from tilecast.model.llm.step import time_step
 from tilecast.serving.server import STEADY_STEPS
 from tilecast.serving.simulation import Plan, read_traffic, run
 from tilecast.serving.simulation.cluster import Cluster
-from tilecast.serving.simulation.costs import Cost, costs_of
+from tilecast.serving.simulation.costs import Cost, Keys, costs_of
 from tilecast.serving.simulation.replica import Replica
 
 
@@ -34,7 +34,7 @@ class WholeSteps:
     def __init__(self, deployment):
         self.deployment = deployment
 
-    def step(self, prompts, decodes, spread, padded):
+    def step(self, prompts, decodes, keys, padded):
         tokens = count_tokens(prompts + decodes)
         padding = padded(tokens, bool(prompts)) - tokens
         step = time_step(self.deployment, *decodes, *prompts, in_a_row=STEADY_STEPS)
@@ -64,7 +64,7 @@ def test_a_round_steps_three_sums_are_the_whole_step(model, layout, part):
     deployment = deploy(model, "h200", engine="vllm", **layout)
     prompts, decodes = ([part], []) if part.phase == "prefill" else ([], [part])
     step = time_step(deployment, part, in_a_row=STEADY_STEPS)
-    cost = costs_of(deployment).step(prompts, decodes, 0, lambda tokens, _: tokens)
+    cost = costs_of(deployment).step(prompts, decodes, Keys(), lambda tokens, _: tokens)
     host_us = sum(op.time_us for op in step.operations if op.group == "engine")
     assert cost.time_us == pytest.approx(step.time_us - host_us, rel=0.003)
 

@@ -96,14 +96,17 @@ class HostCosts(Table):
     step_us: float | None = _within(0, 5e4, "scheduling a step and preparing its inputs", None, 1500)
     schedule_us: float | None = _within(0, 1e3, "the same, for each of its sequences", None, 10)
     piecewise_layer_us: float | None = _within(0, 5e3, "a layer's graph, and attention outside it", None, 300)
+    eager_step_us: float | None = _within(0, 5e4, "starting a step that has no graph", None, 3000)
     eager_launch_us: float | None = _within(0, 1e3, "launching one kernel with no graph", None, 50)
     eager_experts_us: float | None = _within(0, 1e4, "dispatching an expert layer with no graph", None, 500)
+    draft_us: float | None = _within(0, 5e4, "a draft model's inputs and sampling, each pass", None, 2000)
     request_us: float | None = _within(0, 1e5, "the front end's work on each request", None, 1000)
     prompt_token_us: float | None = _within(
         0, 100, "the same for each prompt token, as its reply starts", None, 1
     )
     reply_us: float | None = _within(0, 1e4, "the same for each streamed piece of a reply", None, 50)
     transit_us: float | None = _within(0, 1e5, "a request's trips between processes", None, 3000)
+    crowding_us: float | None = _within(0, 1e4, "added to those by each reply on a busy loop", None, 250)
 
 
 class Accuracy(Table):

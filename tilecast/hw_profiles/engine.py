@@ -129,6 +129,7 @@ class Scheduler(Table):
     mixes_phases: bool = True  # else a step with prompts has no decodes
     graph_tokens: Count = Field(512, ge=0)  # the largest step that is captured in a graph
     piecewise: bool = True  # steps with prompts are captured too, in pieces between the attention calls
+    piecewise_drafts: bool = False  # a draft model runs in such pieces too, and stops it from running ahead
     cache_page_size: Count = Field(16, gt=0)  # tokens that it allocates, and finds again, together
 
 
@@ -150,12 +151,15 @@ class Host(Table):
     step_us: Costs = Field(default_factory=dict)
     schedule_us: Costs = Field(default_factory=dict)
     piecewise_layer_us: Costs = Field(default_factory=dict)
+    eager_step_us: Costs = Field(default_factory=dict)
     eager_launch_us: Costs = Field(default_factory=dict)
     eager_experts_us: Costs = Field(default_factory=dict)
+    draft_us: Costs = Field(default_factory=dict)
     request_us: Costs = Field(default_factory=dict)
     prompt_token_us: Costs = Field(default_factory=dict)
     reply_us: Costs = Field(default_factory=dict)
     transit_us: Costs = Field(default_factory=dict)
+    crowding_us: Costs = Field(default_factory=dict)
 
     @field_validator(*HostCosts.model_fields)
     @classmethod

@@ -66,7 +66,7 @@ class Server:
         self.deployment, self.requests = deployment, requests
         self._drafter = _beside(deployment, requests.draft) if isinstance(requests.draft, Model) else None
         self.step: Callable[..., Step] = cache(partial(time_step, deployment))
-        self._host = Host.of(deployment)
+        self._host = Host.of(deployment, requests.draft)
 
     def memory(self, batch: int) -> Memory:
         """With every request at its full length."""
@@ -254,8 +254,9 @@ class Server:
 
         # A graph's spare places hold tokens with no cache.
         spare = [Part("decode", padding, q_len, q_len)] if padding else []
-        step_us = _mean(lambda context: self._host.paced_us(step(context, *spare)), first, last)
-        step_us += requests.step_overhead_us + (1000 * speculation.draft_ms if speculation else 0)
+        drafting = draft_len, 1000 * draft_len * speculation.draft_token_ms if speculation else 0.0
+        step_us = _mean(lambda context: self._host.paced_us(step(context, *spare), *drafting), first, last)
+        step_us += requests.step_overhead_us
         steps = (requests.output_len - 1) / (speculation.tokens_per_step if speculation else 1)
         return Decoding(steps, step_us, step(middle), speculation)
 
@@ -273,9 +274,9 @@ class Server:
             name, token_us = draft.name, self._draft_us(*step(0).parts)
         else:
             name, token_us = f"{draft:g} of a step" if draft else "ngram", draft * step(0).time_us
-        overhead_ms = requests.step_overhead_us / 1000
+        overhead_ms, hosts = requests.step_overhead_us / 1000, (Host.of(self.deployment), self._host)
         plan = Speculation(
-            name, requests.draft_len or 1, requests.acceptance, token_us / 1000, overhead_ms, step
+            name, requests.draft_len or 1, requests.acceptance, token_us / 1000, overhead_ms, step, hosts
         )
         return plan if requests.draft_len else replace(plan, draft_len=plan.best_draft_len)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from tilecast.model.llm.host import Host
 from tilecast.model.llm.step import Step
 from tilecast.model.resources import Bound
 
@@ -27,6 +28,7 @@ class Speculation:
     draft_token_ms: float  # to draft one token of every sequence
     overhead_ms: float  # the caller's own, paid once a round or a plain step
     _verify: Callable[[int], Step] = field(repr=False, compare=False)  # by the number of drafted tokens
+    _hosts: tuple[Host, Host] = field(repr=False, compare=False)  # of a plain step, and of a round
 
     @property
     def tokens_per_step(self) -> float:
@@ -34,7 +36,8 @@ class Speculation:
 
     @property
     def draft_ms(self) -> float:
-        return self.draft_len * self.draft_token_ms
+        """What drafting adds to a round, with any wait for the host."""
+        return max(0.0, self._round_ms(self.draft_len) - self.verify_ms)
 
     @property
     def verify_ms(self) -> float:
@@ -64,8 +67,13 @@ class Speculation:
         return rates[first] if first < len(rates) else None
 
     def _step_ms(self, draft_len: int) -> float:
-        return self._verify(draft_len).time_us / 1000 + self.overhead_ms
+        return self._hosts[0].paced_us(self._verify(draft_len)) / 1000 + self.overhead_ms
+
+    def _round_ms(self, draft_len: int) -> float:
+        drafting_us = 1000 * draft_len * self.draft_token_ms
+        return (
+            self._hosts[1].paced_us(self._verify(draft_len), draft_len, drafting_us) / 1000 + self.overhead_ms
+        )
 
     def _speedup(self, acceptance: float, draft_len: int) -> float:
-        round_ms = draft_len * self.draft_token_ms + self._step_ms(draft_len)
-        return tokens_per_step(acceptance, draft_len) * self.plain_ms / round_ms
+        return tokens_per_step(acceptance, draft_len) * self.plain_ms / self._round_ms(draft_len)

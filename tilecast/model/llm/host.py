@@ -5,6 +5,7 @@ from typing import NamedTuple
 from tilecast.hw_profiles.engine import Scheduler
 from tilecast.model.launch import ceil_div, round_up
 from tilecast.model.llm.deployment import Deployment
+from tilecast.model.llm.description import Model
 from tilecast.model.llm.operations import count_tokens, fullest_share
 from tilecast.model.llm.step import Step
 
@@ -19,15 +20,18 @@ class Host(NamedTuple):
     step_us: float = 0.0
     schedule_us: float = 0.0
     piecewise_layer_us: float = 0.0
+    eager_step_us: float = 0.0
     eager_launch_us: float = 0.0
     eager_experts_us: float = 0.0
+    draft_us: float = 0.0  # here the whole of a pass, its layers included
     request_us: float = 0.0
     prompt_token_us: float = 0.0
     reply_us: float = 0.0
     transit_us: float = 0.0
+    crowding_us: float = 0.0
 
     @classmethod
-    def of(cls, deployment: Deployment) -> "Host":
+    def of(cls, deployment: Deployment, draft: Model | float | None = None) -> "Host":
         model, engine, share = deployment.model, deployment.engine, deployment.stage_share
         shape = (
             ceil_div(model.layers, deployment.pp),
@@ -37,7 +41,13 @@ class Host(NamedTuple):
         if not engine:
             return cls(Scheduler(runs_ahead=False, graph_tokens=0), *shape)
         costs = [engine.host_us(deployment.gpu, name) for name in cls._field_defaults]
-        return cls(engine.scheduler, *shape, *costs)
+        host = cls(engine.scheduler, *shape, *costs)
+        if not (isinstance(draft, Model) and host.scheduler.piecewise_drafts):
+            return host._replace(draft_us=0.0)
+        waiting = host.scheduler.model_copy(update={"runs_ahead": False})
+        return host._replace(
+            scheduler=waiting, draft_us=host.draft_us + draft.layers * host.piecewise_layer_us
+        )
 
     def in_graph(self, tokens: int, prompts: bool) -> bool:
         return tokens <= self.scheduler.graph_tokens and (self.scheduler.piecewise or not prompts)
@@ -56,21 +66,20 @@ class Host(NamedTuple):
         """From its first kernel to its last. Attention over prompts is not captured, and cuts the graph."""
         if self.in_graph(tokens, prompts):
             return self.layers * self.piecewise_layer_us if prompts else 0.0
-        return self.stage_share * launches * self.eager_launch_us + self.expert_layers * self.eager_experts_us
+        kernels_us = self.stage_share * launches * self.eager_launch_us
+        return self.eager_step_us + kernels_us + self.expert_layers * self.eager_experts_us
 
-    def busy_us(self, tokens: int, sequences: int, prompts: bool, launches: float) -> float:
-        return self.prepare_us(sequences) + self.launch_us(tokens, prompts, launches)
-
-    def paced_us(self, step: Step) -> float:
+    def paced_us(self, step: Step, drafts: int = 0, drafting_us: float = 0.0) -> float:
         """From one such step to the next. Launching overlaps the GPU; preparing does if it runs ahead."""
         own = fullest_share(step.parts, step.deployment.attention_groups)
         launches = sum(op.count * len(op.estimate.launches) for op in step.operations)
         prompts = any(part.phase == "prefill" for part in step.parts)
         prepare_us = self.prepare_us(sum(part.batch for part in own))
-        launch_us = self.launch_us(count_tokens(own), prompts, launches)
+        launch_us = self.launch_us(count_tokens(own), prompts, launches) + drafts * self.draft_us
+        gpu_us = step.time_us + drafting_us
         if self.scheduler.runs_ahead:
-            return max(step.time_us, prepare_us + launch_us)
-        return prepare_us + max(step.time_us, launch_us)
+            return max(gpu_us, prepare_us + launch_us)
+        return prepare_us + max(gpu_us, launch_us)
 
     def front_us(self, input_len: int) -> float:
         """What the front end adds to a lone request's TTFT. It reads the prompt to start detokenising."""

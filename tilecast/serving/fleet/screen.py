@@ -16,6 +16,7 @@ from tilecast.model.llm.layouts import refusal
 from tilecast.model.llm.operations import Part
 from tilecast.serving.search import Targets
 from tilecast.serving.simulation import Plan, Traffic
+from tilecast.serving.simulation.costs import Keys
 from tilecast.serving.simulation.plan import MAX_REPLICAS
 from tilecast.serving.simulation.replica import Replica
 
@@ -212,7 +213,7 @@ class Screen:
             Part("prefill", count * groups, each, each + round(max(0, (prompt or lengths.prompt) - each) / 2))
         ]
         assert replica
-        prepare_s, launch_s, gpu_s, _ = replica.step(chunks if groups else [], list(decodes), 0.0)
+        prepare_s, launch_s, gpu_s, _ = replica.step(chunks if groups else [], list(decodes), Keys())
         hidden_s, added_s = (prepare_s, 0) if replica.host.scheduler.runs_ahead else (0, prepare_s)
         return 1e3 * (added_s + max(gpu_s, layout.pp * (hidden_s + launch_s)))
 

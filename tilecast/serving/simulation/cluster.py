@@ -93,7 +93,7 @@ class Cluster:
     def _read(self, time_s: float, worker: Worker, done: list[Served]) -> None:
         """A front end is one event loop. It interleaves the requests that it has, so they finish together."""
         if done:
-            self._at(time_s + worker.replica.host.transit_us / 1e6, self._receive, worker, done)
+            self._at(time_s + worker.transit_s, self._receive, worker, done)
         if unread := self._unread.pop(worker):
             self._unread[worker] = []
             self._at(worker.read(len(unread), time_s), self._read, worker, unread)

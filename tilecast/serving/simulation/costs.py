@@ -35,6 +35,13 @@ class Cost(NamedTuple):
     launches: float
 
 
+class Keys(NamedTuple):
+    """What a decode batch's mean context leaves unsaid."""
+
+    spread: float = 0.0  # the contexts' standard deviation over their mean
+    l2_share: float = 0.0  # of its keys, those of shared prefixes that come from L2
+
+
 Sums = Sequence[float]  # the fields of a Load, and then the launches
 Terms = list[tuple[float, Sums]]
 
@@ -46,11 +53,15 @@ class Costs:
         self.deployment = deployment
         self._estimate = estimator(deployment.gpu, deployment.impl, deployment.engine)
         self._spare_w = deployment.gpu.power_limit - idle_watts(deployment.gpu)
+        gpu, measured = deployment.gpu, deployment.gpu.measured
+        self._l2_saving = 1 - gpu.hbm_bandwidth * measured.hbm_efficiency / (
+            gpu.l2_bandwidth * measured.l2_efficiency
+        )
         self._tokenwise, self._attention = cache(self._tokenwise_sums), cache(self._attention_sums)
         self._head = cache(lambda rows: self._sums([(1, head_calls(deployment, rows))]))
 
-    def step(self, prompts: Parts, decodes: Parts, spread: float, padded: Callable[[int, bool], int]) -> Cost:
-        """`decodes` is at most one part, with the mean context. `spread` is the contexts' about that mean."""
+    def step(self, prompts: Parts, decodes: Parts, keys: Keys, padded: Callable[[int, bool], int]) -> Cost:
+        """`decodes` is at most one part, with the mean context."""
         deployment, parts = self.deployment, [*prompts, *decodes]
         own = fullest_share(parts, deployment.attention_groups)
         tokens, own_tokens = count_tokens(parts), count_tokens(own)
@@ -64,10 +75,20 @@ class Costs:
         rows = _rounded(sum([part.sampled for part in tp_group]), BATCH_SIZES)
         terms = [(in_graph / size, self._tokenwise(size, others)), (1.0, self._head(rows))]
         if prompts:
-            return self._cost(terms + self._mixed(prompts, next(iter(decodes), None), spread))
-        return self._cost(
-            terms + self._decoding(decodes[0], 2 ** round(math.log2(spread)) if spread > EVEN else 0)
-        )
+            terms += self._mixed(prompts, next(iter(decodes), None), keys.spread)
+        if decodes and (keys.l2_share or not prompts):
+            spread = 2 ** round(math.log2(keys.spread)) if keys.spread > EVEN else 0
+            alone = self._decoding(decodes[0], spread)
+            terms += () if prompts else alone
+            terms += self._from_l2(alone, keys.l2_share) if keys.l2_share else ()
+        return self._cost(terms)
+
+    def _from_l2(self, decoding: Terms, share: float) -> Terms:
+        """What is saved. Only the wait for HBM shrinks, which is the time that the clock does not set."""
+        return [
+            (-share * scale, (self._l2_saving * (time_us - clocked_us), 0, 0, hbm_uj, 0))
+            for scale, (time_us, clocked_us, _, hbm_uj, _) in decoding
+        ]
 
     def _decoding(self, decodes: Part, spread: float) -> Terms:
         """Between two rounded contexts."""

@@ -23,10 +23,21 @@ class Pages:
         self._users = Counter[Hashable]()
         self._idle: OrderedDict[Hashable, None] = OrderedDict()  # the least recently used first
         self._idle_tokens = 0
+        self._shared_tokens = 0  # of the blocks that several requests hold
+        self._reread_tokens = 0  # the same, once for each holder after the first
+        gpu, model = memory.deployment.gpu, memory.deployment.model
+        self._l2_tokens = gpu.l2_capacity * model.layers / (self._token_bytes or 1)  # of one layer
 
     @property
     def free(self) -> float:
         return self.capacity - self.held
+
+    def l2_tokens(self, batches: int) -> float:
+        """Of the keys that one of so many batches reads, those that L2 still holds from another request."""
+        if not self._shared_tokens:
+            return 0.0
+        again = (self._reread_tokens + self._shared_tokens) / batches - self._shared_tokens
+        return max(0.0, again) * min(1.0, self._l2_tokens / self._shared_tokens)
 
     def own_bytes(self, request: Request, context: int) -> float:
         """What a request holds at this length, beside the blocks that it may share."""
@@ -43,10 +54,12 @@ class Pages:
         found, whole = 0, True
         for name, tokens in blocks:
             cached = self._tokens.get(name, 0)
+            self._count_sharing(name, -1)
             found, whole = found + whole * min(cached, tokens), whole and cached >= tokens
             self._tokens[name] = max(cached, tokens) if name in self._users else max(self._wake(name), tokens)
             self.held += self._token_bytes * (self._tokens[name] - cached * (name in self._users))
             self._users[name] += 1
+            self._count_sharing(name, 1)
         found += whole * self._wake(key)  # what is left of its own blocks, if it was preempted
         self.held += own
         self._evict()
@@ -60,11 +73,18 @@ class Pages:
         if self._reuses:
             self._rest(key, max(0, context - sum([tokens for _, tokens in blocks])))
         for name, _ in reversed(blocks):
+            self._count_sharing(name, -1)
             self._users[name] -= 1
+            self._count_sharing(name, 1)
             if not self._users[name]:
                 del self._users[name]
                 self.held -= self._token_bytes * self._tokens[name]
                 self._rest(name, self._tokens[name])
+
+    def _count_sharing(self, name: Hashable, sign: int) -> None:
+        if (users := self._users[name]) > 1:
+            self._shared_tokens += sign * self._tokens[name]
+            self._reread_tokens += sign * self._tokens[name] * (users - 1)
 
     def _evict(self) -> None:
         """Drop the idle blocks whose room the running requests have since taken."""

@@ -9,7 +9,7 @@ from tilecast.model.llm.host import Host
 from tilecast.model.llm.operations import Part, count_tokens, fullest_share
 from tilecast.serving.server import _beside
 from tilecast.serving.simulation.batch import Batch
-from tilecast.serving.simulation.costs import costs_of
+from tilecast.serving.simulation.costs import Keys, costs_of
 from tilecast.serving.simulation.plan import Plan
 
 
@@ -18,7 +18,7 @@ class Replica:
 
     def __init__(self, plan: Plan, deployment: Deployment, longest: int, prefills_only: bool = False) -> None:
         self.plan, self.deployment, self.prefills_only = plan, deployment, prefills_only
-        self.host, self._costs = Host.of(deployment), costs_of(deployment)
+        self.host, self._costs = Host.of(deployment, plan.draft), costs_of(deployment)
         self.repeats &= deployment.pp == 1
         # Each group of data-parallel attention has budgets of its own.
         groups, budget = deployment.attention_groups, deployment.budget
@@ -47,32 +47,29 @@ class Replica:
     def decodes(self, batch: Batch) -> list[Part]:
         return [Part("decode", len(batch.members), self.q_len, round(batch.context) + self.q_len - 1)]
 
-    def step(
-        self, prompts: list[Part], decodes: list[Part], spread: float = 0
-    ) -> tuple[float, float, float, float]:
+    def step(self, prompts: list[Part], decodes: list[Part], keys: Keys) -> tuple[float, float, float, float]:
         """Seconds to prepare it, to launch it and to run it; and its joules beyond the idle power."""
         host, groups = self.host, self.deployment.attention_groups
-        gpu_us, microjoules, launches = self._costs.step(prompts, decodes, spread, host.padded)
+        gpu_us, microjoules, launches = self._costs.step(prompts, decodes, keys, host.padded)
         if self.plan.draft:
-            draft_us = self._draft_us(prompts, decodes, spread)
+            draft_us = self._draft_us(prompts, decodes, keys)
             gpu_us, microjoules = gpu_us + draft_us, microjoules * (1 + draft_us / gpu_us)
         parts = prompts + decodes
         sequences = ceil_div(sum([part.batch for part in parts]), groups)
         launch_us = host.launch_us(count_tokens(fullest_share(parts, groups)), bool(prompts), launches)
+        launch_us += self.plan.draft_len * host.draft_us
         gpu_us += self._fixed_us + sequences * self._sequence_us
         joules = microjoules * self.deployment.stage_gpus / 1e6
         return host.prepare_us(sequences) / 1e6, launch_us / 1e6, gpu_us / 1e6, joules
 
-    def _draft_us(self, prompts: list[Part], decodes: list[Part], spread: float) -> float:
+    def _draft_us(self, prompts: list[Part], decodes: list[Part], keys: Keys) -> float:
         """A draft model reads each prompt too. A draft that is a share of a step only decodes."""
         costs, padded = self._draft_costs or self._costs, self.host.padded
         share = 1.0 if isinstance(self.plan.draft, Model) else self.plan.draft or 0.0
         plain = [part._replace(q_len=1) for part in decodes]
-        time_us = (
-            share * self.plan.draft_len * costs.step([], plain, spread, padded).time_us if plain else 0.0
-        )
+        time_us = share * self.plan.draft_len * costs.step([], plain, keys, padded).time_us if plain else 0.0
         return time_us + (
-            costs.step(prompts, [], 0, padded).time_us if prompts and self._draft_costs else 0.0
+            costs.step(prompts, [], keys, padded).time_us if prompts and self._draft_costs else 0.0
         )
 
 

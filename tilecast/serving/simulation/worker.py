@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from tilecast.model.llm.operations import Part
 from tilecast.serving.simulation.batch import Batch, Served
+from tilecast.serving.simulation.costs import Keys
+from tilecast.serving.simulation.front import FrontEnd
 from tilecast.serving.simulation.log import Log
 from tilecast.serving.simulation.pages import Pages
 from tilecast.serving.simulation.replica import Replica
@@ -39,7 +41,7 @@ class Worker:
         self._stages_s = [0.0] * replica.deployment.pp  # when each is next free
         self._launched: deque[Launched] = deque()
         self._depth = replica.deployment.pp + replica.host.scheduler.runs_ahead
-        self._reply_s = 0.0  # when the front end has sent all that it was given
+        self._front = FrontEnd(replica.host)
         self._repeats, self._period_s, self._joules = 0, 0.0, 0.0  # of the last step
 
     @property
@@ -55,17 +57,19 @@ class Worker:
             self.now_s, self.asleep = max(self.now_s, time_s), False
 
     def read(self, requests: int, time_s: float) -> float:
-        """When the front end has taken these in. Any replies that it has yet to send wait for that."""
-        work_s = requests * self.replica.host.request_us / 1e6
-        if self._reply_s > time_s and not self._repeats:
-            self._reply_s += work_s
-        return time_s + work_s
+        """When the front end has taken these in."""
+        return self._front.read(requests, time_s)
+
+    @property
+    def transit_s(self) -> float:
+        """From the front end to the scheduler."""
+        return self._front.transit_s(streaming=bool(self._running))
 
     def turn(self) -> list[Served]:
         """Launch a step, or else wait for the oldest one. Returns the requests that end."""
         if self._repeats:
             self._repeat()
-        before = self.now_s, self._stages_s[-1], self._reply_s
+        before = self.now_s, self._stages_s[-1], self._front.free_s
         context = self._launch()
         if context is not None and len(self._launched) < self._depth:
             return []
@@ -191,8 +195,8 @@ class Worker:
 
     def _occupy(self, prompts: list[Part], batch: Batch | None) -> tuple[float, float, float]:
         """Take the host and each stage in turn. Returns when it could start, its end, and its GPU time."""
-        decodes, spread = (self.replica.decodes(batch), batch.spread) if batch else ([], 0.0)
-        prepare_s, launch_s, gpu_s, self._joules = self.replica.step(prompts, decodes, spread)
+        decodes, keys = (self.replica.decodes(batch), self._keys(batch)) if batch else ([], Keys())
+        prepare_s, launch_s, gpu_s, self._joules = self.replica.step(prompts, decodes, keys)
         stages_s, start_s = self._stages_s, max(self.now_s, self._stages_s[0], batch.free_s if batch else 0.0)
         time_s, stage_s = max(self.now_s + prepare_s, start_s), gpu_s / len(stages_s)
         self.now_s += prepare_s + launch_s
@@ -203,13 +207,17 @@ class Worker:
         self._log.joules += self._joules
         return start_s, time_s, gpu_s
 
+    def _keys(self, batch: Batch) -> Keys:
+        batches = len(self._batches) * self.replica.deployment.attention_groups
+        share = self._pages.l2_tokens(batches) * batches / len(self._running) / batch.context
+        return Keys(batch.spread, min(1.0, share))
+
     def _deliver(self, step: Launched) -> None:
         self.now_s = max(self.now_s, step.end_s)
         starting = (one.request.input_len for one in (*step.prefilled, *step.joined) if not one.first_s)
-        host, replies = self.replica.host, step.decodes + len(step.prefilled)
-        front_us = sum(starting) * host.prompt_token_us + replies * host.reply_us
-        time_s = self._reply_s = max(self.now_s, self._reply_s) + front_us / 1e6
-        if step.decodes:
+        streamed = self._front.send(self.now_s, step.decodes, len(step.prefilled), sum(starting))
+        time_s = self._front.free_s
+        if step.decodes and streamed:
             self._log.gap(time_s - step.batch.token_s, step.decodes - len(step.joined))
             step.batch.token_s = time_s
         for one in (*step.prefilled, *step.joined):
@@ -226,7 +234,8 @@ class Worker:
     def _plan_repeats(self, context: int, now_s: float, end_s: float, reply_s: float) -> None:
         """Once the host, the GPU and the front end keep one pace, like steps follow until a change."""
         period_s, batch = self._stages_s[-1] - end_s, self._batches[0]
-        if max(abs(self.now_s - now_s - period_s), abs(self._reply_s - reply_s - period_s)) < period_s / 100:
+        paces_s = self.now_s - now_s, self._front.free_s - reply_s
+        if max(abs(pace_s - period_s) for pace_s in paces_s) < period_s / 100:
             fitting = self._pages.free / batch.byte_growth if batch.byte_growth > 1 else math.inf
             growing = context * REPEATED_GROWTH / self.replica.q_len
             self._repeats = max(0, int(min(batch.steps_to_an_end - 1, fitting, growing)))
@@ -240,7 +249,7 @@ class Worker:
         self._log.gap(self._period_s, steps * len(batch.members))
         self._log.joules += steps * self._joules
         self.now_s += time_s
-        self._reply_s += time_s
+        self._front.skip(time_s)
         self._stages_s[0] += time_s
         batch.free_s += time_s
         batch.token_s += time_s

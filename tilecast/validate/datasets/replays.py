@@ -45,8 +45,9 @@ def replay_cases() -> Iterator[Case]:
             options = {"engine": row["engine"], **tomllib.loads(row["options"].replace(";", "\n"))}
             model = str(config) if config.is_file() else row["model"]
             replay = Replay(model, options, traffic, int(row["kv_tokens"] or 0))
+            server = "simulated server with a draft" if "draft" in options else "simulated server"
             for key, (title, weight) in FIGURES.items():
-                predict, label = partial(_figure, replay, key), f"simulated server, {title}"
+                predict, label = partial(_figure, replay, key), f"{server}, {title}"
                 yield Case(
                     row["gpu"], predict, float(row[key]), label, row["model"], weight=weight, replayed=True
                 )
@@ -65,7 +66,7 @@ def _figure(replay: Replay, key: str, gpu: Gpu) -> Elapsed:
     return Elapsed(_figures(replay, gpu)[key])
 
 
-@lru_cache(maxsize=4096)  # a run has several figures, and every fold starts from the same priors
+@lru_cache(maxsize=16384)  # a run has several figures, and every fold starts from the same priors
 def _figures(replay: Replay, gpu: Gpu) -> dict[str, float]:
     plan = read_plan(replay.model, gpu, replay.options)
     if replay.kv_tokens:

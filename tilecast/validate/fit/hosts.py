@@ -18,8 +18,8 @@ from tilecast.validate.fit.constants import Constant
 # A benchmark cannot tell apart the costs of one group, so they scale together.
 GROUPS = (
     ("step_us",),
-    ("piecewise_layer_us", "eager_launch_us", "eager_experts_us"),
-    ("request_us", "prompt_token_us", "reply_us", "transit_us"),
+    ("piecewise_layer_us", "eager_step_us", "eager_launch_us", "eager_experts_us", "draft_us"),
+    ("request_us", "prompt_token_us", "reply_us", "transit_us", "crowding_us"),
     ("sequence_us",),
     ("layer_us",),
 )
