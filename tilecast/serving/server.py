@@ -229,8 +229,9 @@ class Server:
             return self.step(chunk(index), *others, in_a_row=in_a_row * chunks)
 
         def step_us(index: int) -> float:
-            paced_us = max(step(index).time_us, self._host.paced_us(step(index)) / sharing)
-            return paced_us + self._draft_us(chunk(index)) + self.requests.step_overhead_us
+            drafting_us = self._draft_us(chunk(index))
+            alone_us = self._host.paced_us(step(index), self.requests.draft_len or 1, drafting_us)
+            return max(step(index).time_us + drafting_us, alone_us / sharing) + self.requests.step_overhead_us
 
         last_us = step_us(chunks - 1)
         if chunks == 1:

@@ -84,14 +84,13 @@ def _mean_rows(work: Experts) -> float:
 
 def _tuned(work: Experts, gpu: Gpu) -> tuple[Kernel, Tile]:
     """Both GEMMs use one tile, since the sort pads each expert's rows to its height."""
-    block_scaled = _is_block_scaled(work, gpu)
-    twice = block_scaled or promotes(work.dtype, gpu)
-    touched = work.touched
+    if _is_block_scaled(work, gpu):  # the shipped tiles are twice as tall as the average expert's rows
+        return _block_scaled(min(64, max(16, next_power_of_two(math.ceil(2 * _mean_rows(work))))), gpu)
+    twice, touched = promotes(work.dtype, gpu), work.touched
     shape = round(touched), math.ceil(work.rows / touched), 2 * work.inter, ceil_div(work.hidden, 64)
     tile = choose_tile(_library(gpu), gpu.sms, largest_tile(twice, gpu), *shape)
     deep = tile.block_m <= 32 and gpu.has("cuda")  # the tuners give short tiles deep steps
-    family = "experts-block-scaled" if block_scaled else "experts"
-    return Kernel(family, _library(gpu), twice, depth(work.dtype) * (2 if deep else 1)), tile
+    return Kernel("experts", _library(gpu), twice, depth(work.dtype) * (2 if deep else 1)), tile
 
 
 def _vllm_fallback(work: Experts, gpu: Gpu) -> tuple[Kernel, Tile]:
@@ -115,7 +114,7 @@ def _sglang_fallback(work: Experts, gpu: Gpu) -> tuple[Kernel, Tile]:
 
 
 def _block_scaled(rows: int, gpu: Gpu) -> tuple[Kernel, Tile]:
-    regs = 100 if rows == 16 else 236  # as compiled for Hopper
+    regs = {16: 100, 32: 160, 64: 236}[rows]  # as compiled for Hopper
     kernel = Kernel(
         "experts-block-scaled", _library(gpu), promotes=True, block_k=128, stages=3, threads=128, regs=regs
     )
