@@ -137,11 +137,48 @@ def test_a_shared_prefix_is_held_once():
 def test_speculation_gives_the_expected_tokens_in_a_step():
     fast = simulate(concurrency=4, requests=40, output_len=2000, draft="ngram", draft_len=4, acceptance=0.7)
     assert fast.itl_ms / fast.tpot_ms == pytest.approx((1 - 0.7**5) / (1 - 0.7), rel=0.02)
-    drafted = simulate(
-        concurrency=4, requests=8, output_len=2000, draft="llama-3.2-1b", draft_len=4, acceptance=0.7
-    )
+
+
+def test_a_draft_model_costs_its_steps_or_in_vllm_its_launches():
+    def round_ms(draft, engine):
+        load = {"concurrency": 4, "requests": 8, "output_len": 2000, "draft_len": 4, "acceptance": 0.7}
+        return simulate(draft=draft, engine=engine, **load).itl_ms
+
     draft_ms = tilecast.decode("llama-3.2-1b", gpu="h100", batch=4, context=2000).time_us / 1000
-    assert drafted.itl_ms - fast.itl_ms == pytest.approx(4 * draft_ms, rel=0.15)
+    added_ms = round_ms("llama-3.2-1b", "sglang") - round_ms("ngram", "sglang")
+    assert added_ms == pytest.approx(4 * draft_ms, rel=0.2)
+    host = Host.of(deploy(LLAMA, "h100", engine="vllm"), tilecast.load_model("llama-3.2-1b"))
+    assert 1000 * round_ms("llama-3.2-1b", "vllm") == pytest.approx(
+        4 * host.draft_us + host.step_us, rel=0.05
+    )
+
+
+def test_decodes_read_a_shared_prefix_from_l2_while_it_fits():
+    def step_ms(**prefix):
+        load = {"concurrency": 48, "requests": 48, "input_len": 8100, "output_len": 300}
+        return simulate(**load, **prefix).percentile("itl", 50)
+
+    one, many = step_ms(prefix_len=8000), step_ms(prefix_len=8000, prefixes=12)
+    weights_ms = tilecast.decode(LLAMA, gpu="h100", batch=48, context=1).time_us / 1000
+    assert weights_ms < one < 0.7 * many < many < step_ms()
+
+
+def test_a_front_end_that_falls_behind_merges_a_small_batchs_tokens_and_delays_a_large_ones():
+    engine = vllm_with("host", reply_us={"hopper": 500})
+    small, large = (
+        simulate(engine=engine, concurrency=n, requests=n, input_len=16, output_len=200) for n in (100, 200)
+    )
+    assert small.itl_ms == pytest.approx(100 * 0.5, rel=0.1)
+    assert small.tpot_ms < 10
+    assert large.tpot_ms == pytest.approx(200 * 0.5, rel=0.05)
+
+
+def test_a_new_request_waits_for_a_busy_front_end():
+    def late_ttft_ms(crowding_us):
+        engine = vllm_with("host", crowding_us={"hopper": crowding_us}, reply_us={"hopper": 500})
+        return served([(0, 16, 400)] * 50 + [(1, 16, 1)], engine)[-1].ttft_ms
+
+    assert late_ttft_ms(4000) - late_ttft_ms(0) == pytest.approx(50 * 4, rel=0.15)
 
 
 def test_a_long_prompts_chunks_flow_through_a_pipeline_but_a_decode_does_not():
@@ -189,7 +226,8 @@ def test_every_request_ends_and_every_token_is_counted_once(plan):
     assert all(one.arrival_s < one.first_s <= one.last_s for one in result.served)
     assert all(one.queue_s + one.gpu_s + one.transfer_s <= one.ttft_ms / 1000 + 1e-9 for one in result.served)
     gaps = result.spreads["itl"]
-    assert gaps.ranks[-1] == sum(one.request.output_len - 1 for one in result.served)
+    merged = sum(one.request.output_len - 1 for one in result.served) - gaps.ranks[-1]
+    assert 0 <= merged <= (0 if plan.get("engine") == "none" else 0.03 * gaps.ranks[-1])
     decoding_ms = 1000 * sum(one.last_s - one.first_s for one in result.served)
     assert gaps.mean * gaps.ranks[-1] == pytest.approx(decoding_ms, rel=0.01)
     assert (result.samples[-1].running, result.samples[-1].cache_share) == pytest.approx((0, 0), abs=1e-6)

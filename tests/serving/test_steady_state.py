@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 
 import tilecast
+from tilecast.explain.verdicts import request_cause
 from tilecast.tables.read import read_rows
 
 serving = partial(tilecast.generate, gpu="h100", mode="serving")
@@ -20,6 +21,8 @@ serving = partial(tilecast.generate, gpu="h100", mode="serving")
         ("llama-3.1-8b", 64, {"engine": "sglang"}),
         ("llama-3.1-8b", 32, {"engine": "trtllm"}),
         ("qwen3-0.6b", 64, {}),
+        ("llama-3.2-1b", 256, {"input_len": 64}),
+        ("llama-3.1-8b", 4, {"draft": "llama-3.2-1b", "draft_len": 3, "acceptance": 0.7}),
         ("qwen3-30b-a3b", 32, {}),
         ("llama-3.3-70b", 16, {"tp": 4, "pp": 2, "input_len": 20_000}),
     ],
@@ -32,6 +35,15 @@ def test_generate_agrees_with_a_simulated_closed_loop(model, clients, options):
     assert closed_form.tokens_per_s == pytest.approx(simulated.tokens_per_s, rel=0.1)
     if clients == 1:
         assert closed_form.ttft_ms == pytest.approx(simulated.ttft_ms, rel=0.1)
+
+
+def test_a_front_end_limits_a_large_batch_unless_each_dp_group_has_its_own():
+    run = partial(serving, "qwen3-30b-a3b", gpu="b200", batch=512, input_len=16, engine="vllm")
+    one, four = run(tp=4), run(tp=4, ep=4, dp_attention=True)
+    assert "front end" in request_cause(one)
+    assert "front end" not in request_cause(four)
+    assert four.tokens_per_s > 1.5 * one.tokens_per_s
+    assert one.watts < run(tp=4, engine=None).watts * 0.7
 
 
 def test_an_engine_chunks_by_default_and_that_bounds_the_worst_gap():

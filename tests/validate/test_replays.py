@@ -13,11 +13,11 @@ def test_the_built_in_costs_replay_the_real_servers():
     gpu = load_gpu("h100")
     for label, cases in grouped(replay_cases(), lambda case: case.label).items():
         errors = [100 * abs(case.predict(gpu).time_us / case.measured_us - 1) for case in cases]
-        assert len(errors) == 79
-        assert fmean(errors) < LIMITS[label.removeprefix("simulated server, ")], label
+        assert len(errors) == (13 if "draft" in label else 168)
+        assert fmean(errors) < LIMITS[label.partition(", ")[2]], label
 
 
-def test_a_replay_fits_only_the_host_costs_that_it_meets_():
+def test_a_replay_fits_only_the_host_costs_that_it_meets():
     cases = list(replay_cases())[:12]  # a dense model's one client, with short prompts and with long ones
     fitted = {constant.name for constant in refit(cases, ["vllm", "gpu"], folded=False).values}
     assert {"piecewise_layer_us", "request_us", "prompt_token_us"} <= fitted

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from tilecast.model.llm.description import Model
 from tilecast.readable import digits, listed
 from tilecast.serving import Simulation
 
@@ -31,7 +32,7 @@ def simulation_notes(run: Simulation) -> Iterator[str]:
         "this GPU": deployment.gpu.name != REPLAYED[1],
         "several GPUs": plan.gpus > 1,
         "separate prefill": plan.prefill_replicas,
-        "speculation": plan.draft_len,
+        "speculation without a draft model": plan.draft_len and not isinstance(plan.draft, Model),
     }
     if names := [name for name, applies in unchecked.items() if applies]:
         yield f"No run of a real server checks {listed(names, 'or')}: ours are of vLLM on one H100 SXM."

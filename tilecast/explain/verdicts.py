@@ -139,6 +139,8 @@ def longer_phase(run: Generation) -> Step:
 
 
 def request_cause(run: Generation) -> str:
+    if run.streaming_share:
+        return f"the front end limits it, and the GPU idles {percent(run.streaming_share)} of the time"
     step, share = longer_phase(run), max(run.prefill_share, 1 - run.prefill_share)
     return f"{step.phase} takes {percent(share)} of the time and is {step_cause(step)}"
 

@@ -45,6 +45,7 @@ class Generation(Result):
     price: float | None = None  # dollars a GPU-hour
     users: int | None = None
     prefill_step_share: float = 0.0  # of the time, spent in steps that hold a prompt
+    streaming_share: float = 0.0  # of the time, what a front end that falls behind adds to the steps
 
     @property
     def input_len(self) -> int:
@@ -94,9 +95,11 @@ class Generation(Result):
     @property
     def _busy_shares(self) -> list[tuple[Step, float]]:
         phases = (self.prefill, self.prefill_step_share), (self.decode, 1 - self.prefill_step_share)
-        overhead_us = self.requests.step_overhead_us
+        overhead_us, stepping = self.requests.step_overhead_us, 1 - self.streaming_share
         paced_us = Host.of(self.deployment).paced_us
-        return [(step, share * step.time_us / (paced_us(step) + overhead_us)) for step, share in phases]
+        return [
+            (step, stepping * share * step.time_us / (paced_us(step) + overhead_us)) for step, share in phases
+        ]
 
     @property
     def cost_per_mtok(self) -> float | None:

@@ -51,6 +51,7 @@ class RequestTiming(NamedTuple):
     stall_us: float = 0.0  # the longest step that it shares with others' prompts
     mixed_us: float = 0.0  # of `later_us`, all such steps
     admission_us: float = 0.0  # in the front end, and until the scheduler next looks
+    late_us: float = 0.0  # of `later_us`, what a front end that has fallen behind adds
 
     @property
     def latency_us(self) -> float:
@@ -81,7 +82,8 @@ class Server:
         timing = self.timing(batch)
         decoding, later_tokens = timing.decoding, requests.output_len - 1
         tpot_us = timing.later_us / later_tokens if later_tokens else decoding.step_us
-        decode_share = decoding.steps * decoding.step_us / (timing.first_us + timing.later_us)
+        steps_us = timing.first_us + timing.later_us - timing.late_us
+        decode_share = decoding.steps * decoding.step_us / steps_us
         return Generation(
             deployment=self.deployment,
             requests=requests,
@@ -93,7 +95,8 @@ class Server:
             prefill=timing.prefill,
             decode=decoding.typical,
             prefill_share=max(0.0, 1 - decode_share),
-            prefill_step_share=(timing.first_us + timing.mixed_us) / (timing.first_us + timing.later_us),
+            prefill_step_share=(timing.first_us + timing.mixed_us) / steps_us,
+            streaming_share=timing.late_us / (timing.first_us + timing.later_us),
             speculation=decoding.speculation,
             memory=self.memory(batch),
         )
@@ -110,12 +113,19 @@ class Server:
         else:
             serving = self._mixing if self._host.scheduler.mixes_phases else self._alternating
             timing, turns = serving(admitted), batch / admitted
-            if (
-                self.deployment.engine and 1 < batch == admitted
-            ):  # the rest of this step, and any that is queued
+            if self.deployment.engine and 1 < batch == admitted:  # the rest of this step, and any queued one
                 admission_us += (0.5 + self._host.scheduler.runs_ahead) * timing.decoding.step_us
+            timing = self._streamed(timing, admitted)
         served_us = timing.wait_us + timing.first_us + timing.later_us
         return timing._replace(wait_us=timing.wait_us + (turns - 1) * served_us, admission_us=admission_us)
+
+    def _streamed(self, timing: RequestTiming, batch: int) -> RequestTiming:
+        """Tokens reach the clients no faster than the front end sends them."""
+        least_us = self._host.streaming_us(batch, self.requests.input_len, 1 + timing.decoding.steps)
+        late_us = max(0.0, least_us - timing.latency_us)
+        if self._host.merges(batch):  # it is taking requests in that falls behind
+            return timing._replace(wait_us=timing.wait_us + late_us)
+        return timing._replace(later_us=timing.later_us + late_us, late_us=late_us)
 
     def _static(self, batch: int) -> RequestTiming:
         """The prompts are prefilled together, or as many at a time as a step holds. Then all decode."""

@@ -9,6 +9,8 @@ from tilecast.model.llm.description import Model
 from tilecast.model.llm.operations import count_tokens, fullest_share
 from tilecast.model.llm.step import Step
 
+MERGED_REPLIES = 128  # vLLM hands over a larger step in slices, and streams between them
+
 
 class Host(NamedTuple):
     """One deployment's costs. Those that the GPU always waits for are in a step's own time instead."""
@@ -17,6 +19,7 @@ class Host(NamedTuple):
     layers: int  # of one pipeline stage, since each stage has a process of its own
     expert_layers: float  # a shared expert runs uncompiled inside its layer too, so it counts as another
     stage_share: float
+    fronts: int  # vLLM starts a front end for each group of data-parallel attention
     step_us: float = 0.0
     schedule_us: float = 0.0
     piecewise_layer_us: float = 0.0
@@ -37,6 +40,7 @@ class Host(NamedTuple):
             ceil_div(model.layers, deployment.pp),
             share * sum(moe.layers * (1 + bool(moe.shared_width)) for moe in model.mixtures),
             share,
+            deployment.attention_groups,
         )
         if not engine:
             return cls(Scheduler(runs_ahead=False, graph_tokens=0), *shape)
@@ -80,6 +84,15 @@ class Host(NamedTuple):
         if self.scheduler.runs_ahead:
             return max(gpu_us, prepare_us + launch_us)
         return prepare_us + max(gpu_us, launch_us)
+
+    def merges(self, replies: int) -> bool:
+        """Whether a front end that falls behind sends several steps' tokens as one piece."""
+        return replies <= MERGED_REPLIES * self.fronts
+
+    def streaming_us(self, requests: int, input_len: int, pieces: float) -> float:
+        """The front ends' time to serve these at once. No request of a closed loop can end sooner."""
+        replies_us = self.reply_us * (1 if self.merges(requests) else pieces)
+        return requests * (self.request_us + input_len * self.prompt_token_us + replies_us) / self.fronts
 
     def front_us(self, input_len: int) -> float:
         """What the front end adds to a lone request's TTFT. It reads the prompt to start detokenising."""

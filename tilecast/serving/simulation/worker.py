@@ -215,7 +215,7 @@ class Worker:
     def _deliver(self, step: Launched) -> None:
         self.now_s = max(self.now_s, step.end_s)
         starting = (one.request.input_len for one in (*step.prefilled, *step.joined) if not one.first_s)
-        streamed = self._front.send(self.now_s, step.decodes, len(step.prefilled), sum(starting))
+        streamed = self._front.send(self.now_s, step.batch, step.decodes, len(step.prefilled), sum(starting))
         time_s = self._front.free_s
         if step.decodes and streamed:
             self._log.gap(time_s - step.batch.token_s, step.decodes - len(step.joined))
