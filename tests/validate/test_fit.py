@@ -4,9 +4,10 @@ from functools import partial
 import pytest
 
 from tilecast import attention, load_gpu
-from tilecast.validate.datasets.cases import recorded_cases
+from tilecast.validate.datasets.cases import Elapsed, recorded_cases
 from tilecast.validate.fit.solver import Case, Constant, Scored, fit, with_values
 from tilecast.validate.scores.accuracy import ranges, scores
+from tilecast.validate.scores.accuracy_page import amend
 
 H100 = {"h100-sxm": load_gpu("h100")}
 HBM = Constant(("h100-sxm",), "", "hbm_efficiency")
@@ -85,3 +86,14 @@ def test_the_shipped_constants_predict_the_recorded_runs():
     assert len(libraries) >= 24
     limits_pct = {"fa2 sliding-window decode": 9}  # most of its splits are empty, which the closed form blurs
     assert not [line for line in libraries if line.error_pct > limits_pct.get(line.label, 6.5)]
+
+
+def test_a_partial_refit_renews_only_the_lines_that_it_scored_whole(tmp_path):
+    lines = [
+        f"| H100 SXM | {label} | {rows} | **9.9** | +9.9 | - | - |\n" for label, rows in ("a5", "b6", "c5")
+    ]
+    page = tmp_path / "accuracy.md"
+    page.write_text("".join(lines))
+    cases = [Case("h100-sxm", decode, 100, label, "") for label in "ab" * 5]
+    amend(page, [Scored(case, 102, Elapsed(102)) for case in cases])
+    assert page.read_text() == "".join([lines[0].replace("9.9", "2.0"), *lines[1:]])

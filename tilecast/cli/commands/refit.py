@@ -42,7 +42,7 @@ def refit(
     from tilecast.validate.fit import refit as refitting
     from tilecast.validate.scores import winners
     from tilecast.validate.scores.accuracy import scores
-    from tilecast.validate.scores.accuracy_page import rewrite
+    from tilecast.validate.scores.accuracy_page import amend, rewrite
 
     names = [name.strip() for name in family.split(",") if name.strip()]
     families = [
@@ -71,7 +71,9 @@ def refit(
         refitting.save(result, families)
         if pairs:
             winners.save_spreads(winners.fit_spreads(pairs))
-    if page:
+    if page and (families or gpus):
+        amend(page, result.scored)
+    elif page:
         rewrite(page, result.scored, winners.section(pairs))
     note(f"Errors are of rows left out of the fit. {len(result.values)} constants {'not ' * dry_run}saved.")
 

@@ -42,7 +42,15 @@ def request_cases(folder: Path) -> Iterator[Case]:
         kind, weight = ("experts", 1.0) if load_model(row.arguments["model"]).moe else ("dense", DENSE_WEIGHT)
         label, fold = f"latency of closed loops, {kind}", row.arguments["model"]
         yield Case(
-            row.gpu.name, _Latency(row), 1e6 * latency_s, label, fold, "published", True, weight, served=True
+            row.gpu.name,
+            _Latency(row),
+            1e6 * latency_s,
+            label,
+            fold,
+            "published",
+            True,
+            weight,
+            scope="request",
         )
     yield from _other_loads(folder)
 
@@ -154,7 +162,14 @@ def _other_loads(folder: Path) -> Iterator[Case]:
         with suppress(InputError):  # it does not fit in memory as we count it
             predict(row.gpu)
             yield Case(
-                row.gpu.name, predict, value, label, row.arguments["model"], "published", False, served=True
+                row.gpu.name,
+                predict,
+                value,
+                label,
+                row.arguments["model"],
+                "published",
+                False,
+                scope="request",
             )
 
 
@@ -198,4 +213,4 @@ def _case(row: Row, gpu: Gpu) -> Case:
         row = replace(row, arguments={"kv_dtype": "bf16", **row.arguments, **lengths, "engine": "vllm-0.12"})
     key, title = ("tpot_ms", "TPOT") if "tpot_ms" in row.measured else ("latency_s", "latency")
     label, fold = f"{title}, {source}", row.arguments["model"]
-    return Case(gpu.name, *request_time(row, key), label, fold, "published", fitted=False, served=True)
+    return Case(gpu.name, *request_time(row, key), label, fold, "published", fitted=False, scope="request")

@@ -49,7 +49,7 @@ def replay_cases() -> Iterator[Case]:
             for key, (title, weight) in FIGURES.items():
                 predict, label = partial(_figure, replay, key), f"{server}, {title}"
                 yield Case(
-                    row["gpu"], predict, float(row[key]), label, row["model"], weight=weight, replayed=True
+                    row["gpu"], predict, float(row[key]), label, row["model"], weight=weight, scope="replay"
                 )
 
 

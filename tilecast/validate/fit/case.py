@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from tilecast.hw_profiles import Evidence, Gpu
 
@@ -24,8 +24,9 @@ class Case:
     evidence: Evidence = "measured"
     fitted: bool = True  # else it is only scored
     weight: float = 1.0
-    replayed: bool = False  # a simulated run, which is slow to predict and jumps as requests change steps
-    served: bool = False  # whole requests in closed form, which steer only the engines' host costs
+    # A simulated run is slow to predict, and jumps as requests change steps. It and a whole request in closed
+    # form steer only the engines' host costs.
+    scope: Literal["call", "replay", "request"] = "call"
 
 
 class Scored(NamedTuple):

@@ -37,7 +37,7 @@ class Descent:
         self, cases: Sequence[Case], gpus: Mapping[str, Gpu], priors: Mapping[Constant, float]
     ) -> None:
         self._gpus = {name: gpus[name] for name in {case.gpu for case in cases}}
-        replayed = any(case.replayed for case in cases)
+        replayed = any(case.scope == "replay" for case in cases)
         self._rounds: tuple[int, ...] = REPLAY_ROUNDS if replayed else ROUNDS
         self._nudge = REPLAY_NUDGE if replayed else NUDGE
         scored = unfitted(cases, self._gpus)

@@ -21,6 +21,12 @@ from tilecast.validate.scores.accuracy import ranges
 
 GPU_CONSTANTS = "gpu"  # stands for the GPUs' own constants in a list of families
 NOT_FROM_PUBLISHED = ("hbm_efficiency", "l2_efficiency")
+STAGES = {  # by the cases' scope, and whether the runs are ours
+    ("call", True): "recorded",
+    ("call", False): "published",
+    ("replay", True): "replayed",
+    ("request", False): "served",
+}
 
 
 def refit(
@@ -38,21 +44,18 @@ def refit(
     constants = [one for one in builtin_constants(gpus) if not families or _owner(one) in families]
     values: dict[Constant, float] = {}
     scored: list[Scored] = []
-    for source in ("recorded", "published", "replayed", "served"):
-        stage, own_runs = (
-            [case for case in cases if _source(case) == source],
-            source in ("recorded", "replayed"),
-        )
-        if families and source != "replayed":  # a run's figures are scored together
+    for (scope, own_runs), title in STAGES.items():
+        stage = [case for case in cases if (case.scope, case.evidence == "measured") == (scope, own_runs)]
+        if families and scope != "replay":  # a run's figures are scored together
             stage = list(moved_by(constants, unfitted(stage, gpus), gpus))
         if not stage:
             continue
-        progress(f"Fitting {len(stage):,} {source} timings")
+        progress(f"Fitting {len(stage):,} {title} timings")
         priors = {
             constant: constant.prior
             for constant in constants
             if constant not in values
-            and (source not in ("replayed", "served") or constant.family in ENGINES)
+            and (scope == "call" or constant.family in ENGINES)
             and (own_runs or constant.family or constant.name not in NOT_FROM_PUBLISHED)
         }
         result = fit(stage, gpus, priors, folded)
@@ -99,12 +102,6 @@ def _save_accuracy(result: Fit, families: Collection[str]) -> None:
                 kinds = document.setdefault("accuracy", tomlkit.table(True)).setdefault(gpu, tomlkit.table())
                 kinds[kind] = tomlkit.inline_table()
                 kinds[kind].update(entry)
-
-
-def _source(case: Case) -> str:
-    if case.replayed or case.served:
-        return "replayed" if case.replayed else "served"
-    return "recorded" if case.evidence == "measured" else "published"
 
 
 def _owner(constant: Constant) -> str:

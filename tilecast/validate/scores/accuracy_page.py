@@ -71,6 +71,17 @@ def rewrite(page: Path, scored: Sequence[Scored], winners: str = "") -> None:
         )
 
 
+def amend(page: Path, scored: Sequence[Scored]) -> None:
+    """After a refit of some families or GPUs, only the lines whose every row it scored."""
+    text = read_text(page)
+    for line in _errors(scored).splitlines()[2:]:
+        gpu_label_rows = line.partition(" **")[0]
+        text = "".join(
+            f"{line}\n" if old.startswith(gpu_label_rows) else old for old in text.splitlines(True)
+        )
+    write_text(page, text)
+
+
 def _spelt(label: str) -> str:
     for pattern, spelling in SPELLINGS.items():
         label = re.sub(pattern, spelling, label)
