@@ -25,7 +25,7 @@ NUDGE = 1e-3
 # The most rows of each line that each round looks at. Slopes are dear, and far from the end a few will do.
 ROUNDS = (16,) * 6 + (64,) * 3 + (250,) * 2
 # A replay is dear, and only a large nudge shows its trend through its jumps.
-REPLAY_ROUNDS, REPLAY_NUDGE = (400,) * 3, 0.15
+REPLAY_ROUNDS, REPLAY_NUDGE = (400,) * 4, 0.5
 FIRST_REACH = 0.5  # of a constant's size: the most that a round may move it
 REWEIGHINGS = 6
 
