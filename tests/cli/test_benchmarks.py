@@ -40,6 +40,7 @@ SGLANG = {
     "output_lens": [10, 90, 0],
     "mean_e2e_latency_ms": 128.0,
 }
+RANDOM = {"random_input_len": 300, "random_output_len": 50, "random_range_ratio": 0.33}
 AIPERF = {
     "request_count": {"avg": 16.0},
     "request_latency": {"unit": "ms", "avg": 128.0},
@@ -97,6 +98,37 @@ def test_sglangs_file_gives_its_layout_and_the_requests_that_were_served(predict
     assert record["tokens_per_s"] * record["duration_s"] == pytest.approx(100)
 
 
+@pytest.mark.parametrize(
+    ("backend", "engine"), [(" SGLang-oai", "sglang"), ("tensorrt-llm", "trtllm"), ("openai-chat", "vllm")]
+)
+def test_the_backend_names_the_engine(predicted, backend, engine):
+    assert predicted(VLLM | {"backend": backend})[0]["engine"] == engine
+
+
+def test_a_flag_stands_in_for_an_unknown_backend(predicted):
+    assert predicted(VLLM | {"backend": "lmdeploy"}, flags=["--engine=sglang"])[0]["engine"] == "sglang"
+
+
+@pytest.mark.parametrize("dataset", ["random", "Random ", "random-ids"])
+def test_sglangs_random_lengths_are_drawn_around_their_mean(predicted, dataset):
+    (record,) = predicted(VLLM | RANDOM | {"dataset_name": dataset})
+    assert (record["input_len"], record["output_len"]) == ("uniform:100:300", 50)
+
+
+@pytest.mark.parametrize(
+    ("changes", "note"),
+    [
+        (RANDOM | {"dataset_name": "randon"}, "the lengths in its data set, 'randon', vary"),
+        ({"backend": "openai"}, "does not name its server"),
+        ({"ramp_up_strategy": "linear"}, "ramped up"),
+    ],
+)
+def test_what_the_replay_has_to_assume_is_said(capsys, changes, note):
+    Path("result.json").write_text(json.dumps(VLLM | changes))
+    assert run(["predict", "result.json", "--gpu", "h100"]) == 0
+    assert note in capsys.readouterr().err
+
+
 def test_a_limit_on_concurrency_counts_only_if_it_was_reached(predicted):
     slow, fast = predicted(VLLM | {"request_rate": 10}, VLLM | {"request_rate": 100})
     assert (slow["rate"], slow["concurrency"], fast["rate"], fast["concurrency"]) == (10, None, None, 4)
@@ -128,6 +160,7 @@ def test_it_says_which_figures_point_to_which_cause(capsys):
         ('{"hidden_size": 8}', ["--gpu=h100"], "not the summary that vllm bench serve"),
         (json.dumps(VLLM | {"completed": 0}), ["--gpu=h100"], "completed is missing or 0"),
         (json.dumps(VLLM | {"mean_tpot_ms": "fast"}), ["--gpu=h100"], "mean_tpot_ms must be a number"),
+        (json.dumps(VLLM | {"backend": "sglnag"}), ["--gpu=h100"], "its backend, 'sglnag', is not an engine"),
         (json.dumps(VLLM | {"model_id": None}), ["--gpu=h100"], "give it with --model"),
         (json.dumps(VLLM), ["--gpu=h100", "--q-heads=8"], "--q-heads does not apply"),
         (json.dumps(VLLM), ["--gpu=h100", "--tp=1,2"], "give it one value"),

@@ -24,6 +24,8 @@ _SERVER_KEYS = {
     "max_running_requests": "max_seqs",
     "mem_fraction_static": "memory_fraction",
 }
+# How a benchmark's `backend` starts, and the engine that it stands for.
+_BACKENDS = {"vllm": "vllm", "sglang": "sglang", "trt": "trtllm", "tensorrt": "trtllm"}
 _SPACE = re.compile(r"\s*")
 
 
@@ -35,6 +37,7 @@ class Benchmark:
     measured: dict[str, Any]  # under `simulate`'s keys
     lengths: list[tuple[int, int]] = field(default_factory=list)  # each request's input and output, if kept
     evenly_spaced: bool = False
+    backend: str = ""  # the server, if the file names one
     notes: list[str] = field(default_factory=list)
     name: str = ""
 
@@ -84,10 +87,10 @@ def _runs(document: Any) -> Iterator[Benchmark]:
 def _bench_serve(run: dict[str, Any]) -> Benchmark:
     """SGLang's benchmark began as a copy of vLLM's, and they still share most keys."""
     count = _needed(run, "completed")
-    backend = "sglang" if run.get("server_info") else str(run.get("backend")).strip().lower()
+    backend = "sglang" if run.get("server_info") else _name(run, "backend")
     given = {
         "model": _at(run, "model_id") or _at(run, "server_info", "model_path"),
-        "engine": next((name for name in ("sglang", "trtllm") if backend.startswith(name[:3])), None),
+        "engine": next((engine for start, engine in _BACKENDS.items() if backend.startswith(start)), None),
         "requests": count,
         "rate": _number(run, "request_rate"),
         "concurrency": _number(run, "max_concurrency"),
@@ -104,22 +107,37 @@ def _bench_serve(run: dict[str, Any]) -> Benchmark:
         "latency_s": latency_ms and latency_ms / 1e3,
         "tokens_per_s": _number(run, "output_throughput"),
     }
-    result = Benchmark(given, measured)
-    if run.get("input_lens") and run.get("output_lens"):
-        try:
-            pairs = zip(run["input_lens"], run["output_lens"], strict=True)
-            result.lengths = [(int(one), int(other)) for one, other in pairs if min(one, other) >= 1]
-        except (TypeError, ValueError, OverflowError):
-            raise InputError("input_lens and output_lens must be lists of as many whole numbers") from None
-    elif "random_range_ratio" in run and run.get("dataset_name") == "random":  # SGLang draws from below
-        for name in ("input_len", "output_len"):
-            if (most := _number(run, f"random_{name}")) and given[name] < 0.99 * most:
-                given[name] = f"uniform:{max(1, round(2 * given[name] - most))}:{round(most)}"
+    result = Benchmark(
+        given, measured, backend="" if backend.startswith("openai") else backend
+    )  # only an API
+    _read_lengths(run, result)
     if (_number(run, "burstiness") or 1) != 1 and given["rate"]:
         result.notes.append("Its burstiness is not replayed: arrivals are Poisson.")
+    if run.get("ramp_up_strategy"):
+        result.notes.append("Its rate ramped up, which is not replayed; give `rate` for a steady one.")
     _read_server(_at(run, "server_info"), result)
     _note_failures(_number(run, "failed"), result)
     return result
+
+
+def _read_lengths(run: dict[str, Any], result: Benchmark) -> None:
+    given, dataset = result.given, _name(run, "dataset_name")
+    if run.get("input_lens") or run.get("output_lens"):
+        try:
+            pairs = zip(run["input_lens"], run["output_lens"], strict=True)
+            result.lengths = [(int(one), int(other)) for one, other in pairs if min(one, other) >= 1]
+        except (KeyError, TypeError, ValueError, OverflowError):
+            raise InputError("input_lens and output_lens must be lists of as many whole numbers") from None
+    elif "random_range_ratio" in run and dataset in ("random", "random-ids"):  # SGLang draws from below
+        for name in ("input_len", "output_len"):
+            if given[name] < 0.99 * (most := _needed(run, f"random_{name}")):
+                given[name] = f"uniform:{max(1, round(2 * given[name] - most))}:{round(most)}"
+    else:
+        whose = f"the lengths in its data set, {dataset!r}," if dataset else "its lengths"
+        result.notes.append(
+            f"The file does not say how {whose} vary, so every request has the mean "
+            "unless `input_len` and `output_len` give distributions."
+        )
 
 
 def _read_server(server: Any, run: Benchmark) -> None:
@@ -244,6 +262,10 @@ def _at(value: Any, *path: str) -> Any:
     for key in path:
         value = value.get(key) if isinstance(value, dict) else None
     return value
+
+
+def _name(run: Any, key: str) -> str:
+    return str(_at(run, key) or "").strip().lower()[:40]
 
 
 def _number(run: Any, *path: str, signed: bool = False) -> float | None:

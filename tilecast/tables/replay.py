@@ -67,6 +67,11 @@ def replay_of(benchmark: Benchmark, flags: Mapping[str, Any]) -> Replay:
         own = {
             name: INPUTS[name].checked(_taken(name, stated[name])) for name in stated.keys() - flags.keys()
         }
+        if benchmark.backend and "engine" not in {*own, *flags}:
+            raise InputError(
+                f"its backend, {benchmark.backend!r}, is not an engine that tilecast knows; "
+                "give the nearest as `engine`"
+            )
         given = {"engine": "vllm", **own, **flags}
         if "model" not in given:
             raise InputError("the file names no model; give it with --model")
@@ -76,6 +81,8 @@ def replay_of(benchmark: Benchmark, flags: Mapping[str, Any]) -> Replay:
     except InputError as error:
         raise InputError(f"{benchmark.name}: {error}") from None
     notes = [*benchmark.notes, *traffic.notes]
+    if "engine" not in {*own, *flags}:
+        notes.append("The file does not name its server, so it runs as vLLM unless you give `engine`.")
     if "tp" not in given:
         notes.append(
             "The file does not say how the model was split, so it runs on one GPU unless you give `tp`."
