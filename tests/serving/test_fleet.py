@@ -161,15 +161,16 @@ def test_the_least_count_is_found_from_any_guess(start):
         (
             "vllm",
             "vllm serve deepseek-ai/DeepSeek-V3 --tensor-parallel-size 1 --data-parallel-size 16 "
-            "--enable-expert-parallel --all2all-backend deepep_high_throughput --max-num-batched-tokens 512 "
+            "--enable-expert-parallel --all2all-backend deepep_v2 --max-num-batched-tokens 512 "
             "--max-num-seqs 64 --max-model-len 4096 --kv-cache-dtype fp8 --nnodes 2 --node-rank 0 "
             '--master-addr "$HEAD_NODE"',
         ),
         (
             "sglang",  # which divides both budgets among the 16 ranks
             "python -m sglang.launch_server --model-path deepseek-ai/DeepSeek-V3 --tp-size 16 --dp-size 16 "
-            "--enable-dp-attention --ep-size 16 --moe-a2a-backend deepep --chunked-prefill-size 8192 "
-            "--max-running-requests 1024 --context-length 4096 --kv-cache-dtype fp8_e4m3 --nnodes 2 "
+            "--enable-dp-attention --moe-dense-tp-size 1 --ep-size 16 --moe-a2a-backend deepep "
+            "--chunked-prefill-size 8192 "
+            "--max-running-requests 1024 --context-length 4104 --kv-cache-dtype fp8_e4m3 --nnodes 2 "
             '--node-rank 0 --dist-init-addr "$HEAD_NODE:5000"',
         ),
         ("trtllm", None),
@@ -178,6 +179,28 @@ def test_the_least_count_is_found_from_any_guess(start):
 def test_each_engine_gets_the_layout_in_its_own_flags(engine, line):
     given = {"ep": 16, "engine": engine, "kv_dtype": "fp8", "chunk_size": 512, "max_seqs": 64}
     assert launch_command(read_plan("deepseek-v3", "h100", given), 4096) == line
+
+
+@pytest.mark.parametrize(
+    ("model", "given", "words"),
+    [
+        # 512 / (1 + 3) sequences, and vLLM takes a token for each out of the budget.
+        (
+            MODEL,
+            {"draft": "llama-3.2-1b", "acceptance": 0.7, "chunk_size": 512},
+            "batched-tokens 640 --max-num-seqs 128 ",
+        ),
+        (MODEL, {"tp": 4, "pp": 3}, "--nnodes 3 "),  # on two, a stage would span them
+        (MODEL, {"kv_dtype": "int8"}, "--kv-cache-dtype int8_per_token_head"),
+        (MODEL, {"dtype": "int8"}, 'serve "$MODEL" '),
+        (MODEL, {"engine": "sglang", "chunk_size": 1000}, "--chunked-prefill-size 1024 "),
+        ("llama-2-7b", {"engine": "sglang"}, "--context-length 4096"),  # the model's own limit
+        ("llama-2-7b-awq", {}, 'serve "$MODEL" '),
+        ("deepseek-v3", {"ep": 16, "prefill_replicas": 1}, "low_latency --max-num-batched-tokens 256 "),
+    ],
+)
+def test_the_command_keeps_to_what_the_engine_starts_with(model, given, words):
+    assert words in launch_command(read_plan(model, "h100", {"engine": "vllm"} | given), 4096)
 
 
 def test_the_command_loads_the_weights_that_were_asked_for():
@@ -197,3 +220,11 @@ def test_a_checkpoints_folder_is_quoted_for_the_shell(tmp_path):
     (folder / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 999, **sizes}))
     command = compare(folder, gpu="h100", tp=1, pp=1, batch=4).winner.launch_command
     assert command.startswith(f"vllm serve {shlex.quote(str(folder))} ") and "--max-num-seqs 4 " in command
+    drafted = launch_command(
+        read_plan(MODEL, "h100", {"engine": "vllm", "draft": folder, "acceptance": 0.7}), 99
+    )
+    assert json.loads(shlex.split(drafted)[-1])["model"] == str(folder)
+    two_lines = folder.rename(tmp_path / "a\n$(b)")
+    assert launch_command(Plan(deploy(two_lines, "h100", engine="vllm")), 99).startswith(
+        'vllm serve "$MODEL"'
+    )

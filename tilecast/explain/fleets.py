@@ -5,6 +5,7 @@ from pathlib import Path
 from tilecast.explain.verdicts import requests_fact
 from tilecast.readable import digits
 from tilecast.serving import Choice, Comparison
+from tilecast.serving.fleet.launch import CHECKPOINT, DRAFT
 from tilecast.serving.fleet.screen import Lengths
 
 
@@ -27,6 +28,13 @@ def launch_fact(choice: Choice) -> str:
     """What to know beside its `launch_command`."""
     command = choice.launch_command or ""
     workers = "each decode worker, then each prefill worker," if "\n" in command else "each replica"
-    nodes = " That is its first node; each of the others needs its own --node-rank, and in vLLM --headless."
-    weights = " Set MODEL to a checkpoint with these weights."
-    return f"Start {workers} like this.{nodes * ('--nnodes' in command)}{weights * ('$MODEL' in command)}"
+    headless = " and --headless" * command.startswith("vllm")
+    advice = {
+        "--nnodes": f"That is its first node; each of the others needs its own --node-rank{headless}.",
+        "NixlConnector": "Set VLLM_NIXL_SIDE_CHANNEL_HOST to each worker's address.",
+        CHECKPOINT: "Set MODEL to a checkpoint with these weights.",
+        DRAFT: f"Replace {DRAFT} with the draft's.",
+    }
+    return " ".join(
+        [f"Start {workers} like this.", *(text for word, text in advice.items() if word in command)]
+    )

@@ -66,8 +66,7 @@ class Choice:
     @property
     def launch_command(self) -> str | None:
         if self.fleet:
-            longest = max(one.input_len + one.output_len for one in self.fleet.simulation.traffic.requests)
-            return launch_command(self.fleet.plan, longest)
+            return launch_command(self.fleet.plan, self.fleet.simulation.traffic.longest)
         run = self.best
         seqs, draft_len = (
             ceil_div(run.batch, run.deployment.attention_groups),
