@@ -68,6 +68,13 @@ def test_a_gap_shorter_than_a_chunk_makes_separate_prefill_pay():
     ]
 
 
+def test_the_search_goes_on_when_the_closed_form_is_far_too_hopeful():
+    # Long prompts queue in bursts, so the likeliest layout needs over twice the replicas that it was given.
+    traffic = {"rate": 50, "input_len": "lognormal:2000:1:32k", "output_len": 100, "requests": 500}
+    ask = partial(compare, MODEL, gpu="h100", pp=1, prefill_replicas=0, max_ttft_ms=600, **traffic)
+    assert ask(tp=[2, 4]).winner.gpus_needed <= ask(tp=4).winner.gpus_needed
+
+
 def test_a_lower_percentile_is_a_looser_target():
     ask = partial(size, tp=1, pp=1, replicas=4, prefill_replicas=0, chunk_size=2048, max_ttft_ms=120)
     strict = ask()

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from statistics import fmean
@@ -23,7 +23,9 @@ from tilecast.serving.simulation.replica import Replica
 CHUNK_SIZES = (256, 512, 1024, 2048, 4096)  # beside the engine's own
 FULLEST = 0.85  # of the cache or the prefill workers' time, on average, since arrivals come in bursts
 BUSY_SHARES = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, FULLEST)
+STEP_PROMPTS = 6  # that a prefill worker near its limit has for each step
 WIDEST = 1.25  # a replica of this many times the best fleet's GPUs is not looked at
+PIPELINE_DOUBT = 1.1  # no timing checks a pipeline, so at first a plain layout of about its size is preferred
 
 
 class Lengths(NamedTuple):
@@ -59,13 +61,40 @@ class Sketch(NamedTuple):
 
     plan: Plan
     excess: float  # the worst latency over its target, if that is above 1 even with no load
-    gpus: float  # in parts of replicas
+    replicas: float  # before they are rounded up
+    prefill_replicas: float
     life_s: float  # of a request in a full replica
+
+    @property
+    def gpus(self) -> float:
+        layout = self.plan.deployment
+        return self.replicas * layout.gpus + self.prefill_replicas * (self.plan.prefill or layout).gpus
+
+    @property
+    def load(self) -> float:
+        """What the closed form asks for, over what the plan has, of the scarcer kind of worker."""
+        plan = self.plan
+        return max(self.replicas / plan.replicas, self.prefill_replicas / (plan.prefill_replicas or 1))
+
+    def within(self, gpus: int, free: Collection[str]) -> "Sketch | None":
+        """With as many of each `free` kind of worker as `gpus` hold, shared so as to ease the load most."""
+        plan, each = self.plan, self.plan.deployment.gpus
+        shares = []
+        for replicas in (
+            range(min(MAX_REPLICAS, gpus // each), 0, -1) if "replicas" in free else [plan.replicas]
+        ):
+            prefills = plan.prefill_replicas
+            if plan.prefill and "prefill_replicas" in free:
+                prefills = max(1, min(MAX_REPLICAS, (gpus - replicas * each) // plan.prefill.gpus))
+            if (share := replace(plan, replicas=replicas, prefill_replicas=prefills)).gpus <= gpus:
+                shares.append(self._replace(plan=share))
+        return min(shares, key=lambda share: share.load, default=None)
 
     @property
     def promise(self) -> tuple[float, float]:
         """Least is best. The guess may be a replica out, so its whole and its parts both count."""
-        return self.excess, self.gpus + self.plan.gpus
+        doubt = PIPELINE_DOUBT if self.plan.deployment.pp > 1 else 1
+        return self.excess, doubt * self.gpus + self.plan.gpus
 
 
 class Screen:
@@ -81,15 +110,20 @@ class Screen:
         self._lengths, self._rate, self._percentile, self._given = lengths, rate, percentile, given
         self._limits_ms = targets.limits_ms
         self._base, self._replica = base, cache(partial(_replica, base, lengths.longest))
+        self._sketch = cache(self._fullest)
 
-    def sketches(self, layouts: Sequence[Deployment]) -> list[Sketch]:
-        """Every plan that holds the longest request, the most promising first."""
+    def sketches(self, layouts: Sequence[Deployment], rival_gpus: int = 0) -> list[Sketch]:
+        """Every plan that holds the longest request, the most promising first.
+
+        `rival_gpus` is the size of a fleet that is known to pass, which the closed form may put too low.
+        """
         found: list[Sketch] = []
         roomy: set[Deployment] = set()  # stages that more stages would not help
         base = self._base
         for layout in sorted(layouts, key=lambda layout: (layout.gpus, layout.pp)):
             fewest = min((one.plan.gpus for one in found if one.excess <= 1), default=math.inf)
-            if layout.gpus > WIDEST * fewest or replace(layout, pp=1) in roomy or not self._replica(layout):
+            widest = rival_gpus or WIDEST * fewest
+            if layout.gpus > widest or replace(layout, pp=1) in roomy or not self._replica(layout):
                 continue
             plan, own = replace(base, deployment=layout), []
             if not self._given.get("prefill_replicas") and "prefill_tp" not in self._given:
@@ -132,7 +166,7 @@ class Screen:
         seqs = min(plan.max_seqs or layout.budget.max_seqs, plan.chunk_size or layout.budget.chunk_size)
         return max(1, min(int(room), seqs * layout.attention_groups))
 
-    def _sketch(self, plan: Plan) -> Sketch:
+    def _fullest(self, plan: Plan) -> Sketch:
         """At the largest batch that meets the targets."""
         layout, most = plan.deployment, self._most(plan)
         chunk_size = plan.chunk_size or layout.budget.chunk_size
@@ -145,8 +179,8 @@ class Screen:
         excess, life_s = self._at(plan, batch)
         replicas, prefills = self._rate * life_s / batch, 0.0
         if prefill := plan.prefill:
-            # A worker that keeps up seldom has more than two prompts for each step.
-            tokens, groups = min(chunk_size, 2 * self._lengths.uncached), prefill.attention_groups
+            groups = prefill.attention_groups
+            tokens = min(chunk_size, max(1, STEP_PROMPTS / groups) * self._lengths.uncached)
             per_s = 1e3 * tokens * groups * prefill.pp / self._step_ms(prefill, groups, tokens)
             slack = self._limits_ms.get("TTFT", math.inf) / self._tail_ms(prefill, chunk_size)
             busy = max((share for share in BUSY_SHARES if _waits(share) <= slack), default=BUSY_SHARES[0])
@@ -156,8 +190,7 @@ class Screen:
             name: self._given.get(name) or min(MAX_REPLICAS, math.ceil(count))
             for name, count in counts.items()
         }
-        gpus = replicas * layout.gpus + prefills * (prefill or layout).gpus
-        return Sketch(replace(plan, **whole), max(1.0, excess), gpus, life_s)
+        return Sketch(replace(plan, **whole), max(1.0, excess), replicas, prefills, life_s)
 
     def _at(self, plan: Plan, batch: int) -> tuple[float, float]:
         """The worst latency over its target, and a request's seconds, with `batch` in flight on a replica."""
@@ -181,7 +214,9 @@ class Screen:
             share = max(busy, 1 - math.exp(-chunks))  # of the steps
             if share:
                 at_once = min(groups, round(chunks / share))
-                tokens = min(chunk_size, prompts * lengths.uncached / share / at_once)
+                # A pipeline's micro-batches wait for the fullest, unless a small chunk evens them out.
+                uneven = 1 + (1 - 1 / layout.pp) / 2
+                tokens = min(chunk_size, uneven * prompts * lengths.uncached / share / at_once)
                 tpot_ms += share * (self._step_ms(layout, at_once, tokens, decodes) - decode_ms)
             own_ms = self._step_ms(layout, 1, min(chunk_size, lengths.uncached), decodes)
             own_ms *= max(1, lengths.uncached / chunk_size / layout.pp)

@@ -1,13 +1,13 @@
 """The fewest GPUs of one kind that serve the traffic inside the targets, and the rate at which they stop."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from tilecast.grouping import grouped
-from tilecast.model.launch import ceil_div
 from tilecast.model.llm.deployment import Deployment
 from tilecast.readable import counted, duration
 from tilecast.serving.fleet.screen import Lengths, Screen, Sketch
@@ -15,9 +15,12 @@ from tilecast.serving.fleet.trials import Trials
 from tilecast.serving.simulation import Plan, Simulation
 from tilecast.serving.simulation.plan import MAX_REPLICAS
 
-MAX_PLANS, MAX_RUNS = 8, 6  # with separate prefill and without; no plan is begun after so many runs
+MAX_RUNS = 12  # to find a first plan, with separate prefill and without; none is begun after so many
+MAX_LOSSES = 4  # among its rivals of one kind
 MAX_GROWTH = 4  # a plan is given up at this many times the workers that the closed form asks for
-HOPELESS = 1.5  # nor is one simulated for which it asks this many times the best fleet's GPUs
+HOPELESS = 1.5  # nor is one simulated that it puts this far past a target with no load
+MAX_LOAD = 1.25  # nor a rival for which it asks this many times the workers that would win
+DOUBT = 1.3  # in a layout's load, for each time that it has lost
 TOLERANCE = 0.03  # of a large count of workers
 RATE_STEP, MAX_RATE_STEPS = 1.04, 255
 LOADS = (0.25, 0.5, 0.75, 1.0, 1.1, 1.25)  # of `max_rate`, on a curve
@@ -81,69 +84,119 @@ def size_fleet(
     if not (sketches := screen.sketches(layouts)):
         return None
     free = [name for name in ("replicas", "prefill_replicas") if not given.get(name)]
-    together, apart = (
-        [one for one in sketches if bool(one.plan.prefill) == split] for split in (False, True)
-    )
-    # The more promising kind goes first, and the other has only to beat it. A tie goes to the simpler one.
-    found: Sketch | None = None
-    for kind in sorted(filter(None, (together, apart)), key=lambda kind: kind[0].promise):
-        found = _best(kind, free, trials, found.plan.gpus - (kind is apart) if found else math.inf) or found
-    best = found or sketches[0]
-    life_s = best.life_s
-    plan = best.plan
-    for passes in partial(trials.passes, life_s), lambda plan: not trials.failure(plan, life_s, trials.rate):
-        plan = (
-            found and _fewest(plan, free, passes, _growth(trials))
-        ) or plan  # the second test is the dearer, so it starts close
-
-    step = RATE_STEP if trials.busiest is trials.traffic else RATE_STEP**2  # a long trace is slow to run
-
-    def failure(steps: int) -> Simulation | None:
-        return trials.failure(plan, life_s, trials.rate / step**steps)
-
-    meets = not failure(0)
-    # A lone replica may be nearly idle. More would not be there unless needed, so their slack is less.
-    spare = 0.8 * plan.gpus / best.gpus if plan.replicas == 1 or "replicas" not in free else 1
-    slack = max(0.7, trials.excess(trials.steady(plan, life_s, trials.rate))) ** -0.7
-    guess = -max(1, round(math.log(max(spare, slack), step))) if meets else 0
-    slowest = (
-        0 if meets else round(math.log(4 * MAX_GROWTH, step)) * (best.excess <= 1 and "replicas" not in free)
-    )
-    steps = _least(
-        lambda steps: trials.passes(life_s, plan, trials.rate / step**steps),
-        guess,
-        -MAX_RATE_STEPS,
-        slowest,
-        2,
-    )
-    if steps is not None:
-        steps = _least(lambda steps: not failure(steps), steps, steps, slowest, 1)
-    broken = failure(steps - 1 if meets and steps is not None else 0)
+    kinds = grouped(sketches, _is_split)  # the more promising first
+    best = sketches[0]
+    if found := next(filter(None, (_first(kind, free, trials) for kind in kinds.values())), None):
+        rivals = grouped(screen.sketches(layouts, found.plan.gpus), _is_split)
+        best = _challenged(found, rivals.get(_is_split(found), []), free, trials, MAX_LOSSES)
+        best = _challenged(best, rivals.get(not _is_split(found), []), free, trials, MAX_LOSSES - 1)
+        best = _confirmed(best, free, trials)
+    meets = not trials.failure(best.plan, best.life_s, trials.rate)
+    max_rate, broken = _breaking_point(best, meets, free, trials)
     return Fleet(
-        trials.full(plan, life_s, trials.rate),
+        trials.full(best.plan, best.life_s, trials.rate),
         trials.rate,
-        trials.rate / step**steps if broken and steps is not None else None,
+        max_rate,
         meets,
         _limit(broken, trials, with_figure=not meets),
-        bool(together and apart),
+        len(kinds) > 1,
         trials,
-        life_s,
+        best.life_s,
     )
 
 
-def _best(sketches: Sequence[Sketch], free: Sequence[str], trials: Trials, most_gpus: float) -> Sketch | None:
-    """By brief runs of the likeliest plans, of which each layout may have two."""
+def _is_split(sketch: Sketch) -> bool:
+    return bool(sketch.plan.prefill)
+
+
+def _is_snug(plan: Plan, free: Sequence[str]) -> bool:
+    """Whether it has so many workers, in a number that was searched, that one hardly counts."""
+    return TOLERANCE * sum(getattr(plan, name) for name in free) > 1
+
+
+def _first(sketches: Sequence[Sketch], free: Sequence[str], trials: Trials) -> Sketch | None:
+    """Of the likeliest plans, of which each layout may have two, the first that brief runs can size."""
     pairs = grouped(sketches, lambda one: one.plan.deployment).values()
-    likeliest = sorted((one for its in pairs for one in its[:2]), key=lambda one: one.promise)
-    best, last_run = None, trials.count + (MAX_RUNS if most_gpus == math.inf else MAX_RUNS // 2)
-    for one in likeliest[:MAX_PLANS]:
-        if trials.count >= last_run + MAX_RUNS * (most_gpus == math.inf):
+    last_run = trials.count + MAX_RUNS
+    for one in sorted((one for its in pairs for one in its[:2]), key=lambda one: one.promise):
+        if trials.count >= last_run or one.excess > HOPELESS:
             break
-        if one.excess <= HOPELESS and one.gpus <= HOPELESS * most_gpus:
-            passes = partial(trials.passes_briefly, one.life_s)
-            if plan := _fewest(one.plan, free, passes, _growth(trials), most_gpus):
-                best, most_gpus = one._replace(plan=plan), plan.gpus - 1
+        if plan := _fewest(one.plan, free, partial(trials.passes_briefly, one.life_s), _growth(trials)):
+            return one._replace(plan=plan)
+    return None
+
+
+def _challenged(
+    best: Sketch, rivals: Sequence[Sketch], free: Sequence[str], trials: Trials, most_losses: int
+) -> Sketch:
+    """Each rival gets the most workers that would beat `best`, so one brief run settles most of them."""
+    waiting = [one for one in rivals if one.excess <= HOPELESS and one._replace(plan=best.plan) != best]
+    losses = Counter[tuple[int, ...]]()
+    while losses.total() < most_losses:
+        wins_ties = best.plan.prefill and not any(map(_is_split, rivals))  # by being simpler
+        gpus = best.plan.gpus if wins_ties else math.floor((1 - TOLERANCE) * best.plan.gpus)
+        fitted = {
+            place: rival
+            for place, one in enumerate(waiting)
+            if (rival := one.within(gpus, free)) and rival.load <= MAX_LOAD
+        }
+        if not fitted:
+            break
+        place, rival = min(
+            fitted.items(),
+            key=lambda item: (item[1].excess, item[1].load * DOUBT ** losses[_shape(item[1].plan)]),
+        )
+        del waiting[place]
+        if plan := _fewest(rival.plan, free, partial(trials.passes_briefly, rival.life_s), 1):
+            best = rival._replace(plan=plan)
+        else:
+            losses[_shape(rival.plan)] += 1
     return best
+
+
+def _confirmed(best: Sketch, free: Sequence[str], trials: Trials) -> Sketch:
+    """With the fewest workers that pass full runs. The second test is the dearer, so it starts close."""
+    plan, life_s = best.plan, best.life_s
+
+    def never_fails(plan: Plan) -> bool:
+        return not trials.failure(plan, life_s, trials.rate)
+
+    tests: list[Callable[[Plan], bool]] = [partial(trials.passes, life_s), never_fails]
+    for passes in tests:
+        if not (_is_snug(plan, free) and "trace" not in trials.given and passes(plan)):
+            plan = _fewest(plan, free, passes, _growth(trials)) or plan
+    return best._replace(plan=plan)
+
+
+def _breaking_point(
+    best: Sketch, meets: bool, free: Sequence[str], trials: Trials
+) -> tuple[float | None, Simulation | None]:
+    """The highest rate that passes, and a run that fails: just past that, or else at the rate asked for."""
+    plan, life_s = best.plan, best.life_s
+    step = RATE_STEP if trials.busiest is trials.traffic else RATE_STEP**2  # a long trace is slow to run
+
+    def rate(steps: int) -> float:
+        return trials.rate / step**steps
+
+    guess = slowest = 0
+    if meets:
+        # A lone replica may be nearly idle. More would not be there unless needed, so their slack is less.
+        spare = 0.8 * plan.gpus / best.gpus if plan.replicas == 1 or "replicas" not in free else 1
+        slack = max(0.7, trials.excess(trials.steady(plan, life_s, trials.rate))) ** -0.7
+        guess = -1 if _is_snug(plan, free) else -max(1, round(math.log(max(spare, slack), step)))
+    elif best.excess <= 1 and "replicas" not in free:
+        slowest = round(math.log(4 * MAX_GROWTH, step))
+    steps = _least(lambda at: trials.passes(life_s, plan, rate(at)), guess, -MAX_RATE_STEPS, slowest, 2)
+    if steps is not None:
+        steps = _least(lambda at: not trials.failure(plan, life_s, rate(at)), steps, steps, slowest, 1)
+    broken = trials.failure(plan, life_s, rate(steps - 1 if meets and steps is not None else 0))
+    return rate(steps) if broken and steps is not None else None, broken
+
+
+def _shape(plan: Plan) -> tuple[int, ...]:
+    """Of the workers that prefill, which the closed form judges worst. Plans of one shape fare alike."""
+    layout = plan.prefill or plan.deployment
+    return layout.attention_tp, layout.stage_gpus, layout.pp
 
 
 def _growth(trials: Trials) -> int:
@@ -151,13 +204,11 @@ def _growth(trials: Trials) -> int:
     return MAX_GROWTH**3 if "trace" in trials.given else MAX_GROWTH
 
 
-def _fewest(
-    plan: Plan, free: Sequence[str], passes: Callable[[Plan], bool], growth: int, most_gpus: float = math.inf
-) -> Plan | None:
-    """The plan with the fewest of each `free` kind of worker that passes, if that is within `most_gpus`."""
+def _fewest(plan: Plan, free: Sequence[str], passes: Callable[[Plan], bool], growth: int) -> Plan | None:
+    """The plan with the fewest of each `free` kind of worker that passes, up to `growth` times its own."""
     names = [name for name in free if getattr(plan, name)]
     if not names:
-        return plan if plan.gpus <= most_gpus and passes(plan) else None
+        return plan if passes(plan) else None
     guess = {name: getattr(plan, name) for name in names}
 
     def having(counts: Mapping[str, Any]) -> Plan:
@@ -167,27 +218,24 @@ def _fewest(
     lead = max(guess.values())
 
     def scaled(count: int) -> Plan:
-        return having({name: ceil_div(count * guess[name], lead) for name in names})
+        return having({name: max(1, round(count * guess[name] / lead)) for name in names})
 
-    allowed = [
-        count for count in range(1, min(MAX_REPLICAS, growth * lead) + 1) if scaled(count).gpus <= most_gpus
-    ]
-    if not allowed:
-        return None
-    # With a fleet to beat, one run at the most that would beat it settles most plans.
-    start = allowed[-1] if most_gpus <= HOPELESS * plan.gpus else min(lead, allowed[-1])
-    if not (count := _least(lambda count: passes(scaled(count)), start, 1, allowed[-1], 1 + start // 24)):
+    most = min(MAX_REPLICAS, growth * lead)
+    if not (count := _least(lambda count: passes(scaled(count)), lead, 1, most)):
         return None
     plan = scaled(count)
     for name in names if len(names) > 1 else ():
         own = getattr(plan, name)
-        plan = having({name: _least(lambda count: passes(having({name: count})), own, 1, own, 1 + own // 24)})  # noqa: B023
+        plan = having({name: _least(lambda count: passes(having({name: count})), own, 1, own)})  # noqa: B023
     return plan
 
 
-def _least(passes: Callable[[int], bool], start: int, lowest: int, highest: int, stride: int) -> int | None:
+def _least(
+    passes: Callable[[int], bool], start: int, lowest: int, highest: int, stride: int = 0
+) -> int | None:
     """The least that passes, by strides that double from `start` and then by bisection."""
     low, high, at = lowest - 1, highest + 1, start  # one that fails, and one that passes
+    stride = stride or max(1, int(TOLERANCE * start / (1 + TOLERANCE)))  # so that one miss settles it
     while high - low > max(1, TOLERANCE * low):
         low, high = (low, at) if passes(at) else (at, high)
         if low < lowest:
