@@ -129,6 +129,13 @@ def test_what_the_replay_has_to_assume_is_said(capsys, changes, note):
     assert note in capsys.readouterr().err
 
 
+def test_a_flag_keeps_the_lengths_that_it_does_not_replace(predicted):
+    (record,) = predicted(
+        SGLANG | {"output_lens": ["10", "90", "0"]}, flags=["--requests=3", "--input-len=8"]
+    )
+    assert record["tokens_per_s"] * record["duration_s"] == pytest.approx(10 + 90 + 10)
+
+
 def test_a_limit_on_concurrency_counts_only_if_it_was_reached(predicted):
     slow, fast = predicted(VLLM | {"request_rate": 10}, VLLM | {"request_rate": 100})
     assert (slow["rate"], slow["concurrency"], fast["rate"], fast["concurrency"]) == (10, None, None, 4)
@@ -161,6 +168,7 @@ def test_it_says_which_figures_point_to_which_cause(capsys):
         (json.dumps(VLLM | {"completed": 0}), ["--gpu=h100"], "completed is missing or 0"),
         (json.dumps(VLLM | {"mean_tpot_ms": "fast"}), ["--gpu=h100"], "mean_tpot_ms must be a number"),
         (json.dumps(VLLM | {"backend": "sglnag"}), ["--gpu=h100"], "its backend, 'sglnag', is not an engine"),
+        (json.dumps(VLLM | {"request_rate": None}), ["--gpu=h100"], "request_rate must be a number or inf"),
         (json.dumps(VLLM | {"model_id": None}), ["--gpu=h100"], "give it with --model"),
         (json.dumps(VLLM), ["--gpu=h100", "--q-heads=8"], "--q-heads does not apply"),
         (json.dumps(VLLM), ["--gpu=h100", "--tp=1,2"], "give it one value"),

@@ -65,6 +65,12 @@ def test_what_is_not_used_or_is_changed_is_noted(read):
         assert phrase in notes
 
 
+def test_prefix_ids_that_differ_only_in_case_stay_apart_with_a_note(read):
+    traffic = read("arrival_s,input_len,output_len,prefix_id,prefix_len\n0,9,1,aB,5\n1,9,1,Ab,5\n")
+    assert traffic.requests[0].prefix != traffic.requests[1].prefix
+    assert "'Ab' and 'aB' look alike" in traffic.notes[0]
+
+
 def test_reading_stops_at_the_limit_or_at_the_requests_wanted(read, monkeypatch):
     monkeypatch.setattr(traces, "MAX_REQUESTS", 300)
     long = "arrival_s,input_len,output_len\n" + "0,5,5\n" * 301 + "never,read,this\n"
@@ -91,7 +97,7 @@ def test_reading_stops_at_the_limit_or_at_the_requests_wanted(read, monkeypatch)
         (AZURE.replace("2024-05-10", "5/10/2024"), "is not a time such as"),
         (MOONCAKE.replace("[2]", "[[2]]"), "line 3 must be one JSON object"),
         (MOONCAKE[:-20], "line 3 must be one JSON object"),
-        (MOONCAKE.replace("700", "7.5"), "line 1: '7.5' is not a whole number"),
+        (MOONCAKE.replace("700", "7.5"), "line 1, input_length: '7.5' is not a whole number"),
         (f"[\n{MOONCAKE}]", "line 1 must be one JSON object"),
         (OURS.replace("sys", ""), "needs a prefix_id"),
     ],

@@ -87,6 +87,8 @@ def _runs(document: Any) -> Iterator[Benchmark]:
 def _bench_serve(run: dict[str, Any]) -> Benchmark:
     """SGLang's benchmark began as a copy of vLLM's, and they still share most keys."""
     count = _needed(run, "completed")
+    if math.isnan(_float(run.get("request_rate"))):  # both always write it, so no rate is not "no limit"
+        raise InputError(f"request_rate must be a number or inf, not {str(run.get('request_rate'))[:40]!r}")
     backend = "sglang" if run.get("server_info") else _name(run, "backend")
     given = {
         "model": _at(run, "model_id") or _at(run, "server_info", "model_path"),
@@ -124,8 +126,8 @@ def _read_lengths(run: dict[str, Any], result: Benchmark) -> None:
     given, dataset = result.given, _name(run, "dataset_name")
     if run.get("input_lens") or run.get("output_lens"):
         try:
-            pairs = zip(run["input_lens"], run["output_lens"], strict=True)
-            result.lengths = [(int(one), int(other)) for one, other in pairs if min(one, other) >= 1]
+            pairs = zip(map(int, run["input_lens"]), map(int, run["output_lens"]), strict=True)
+            result.lengths = [pair for pair in pairs if min(pair) >= 1]
         except (KeyError, TypeError, ValueError, OverflowError):
             raise InputError("input_lens and output_lens must be lists of as many whole numbers") from None
     elif "random_range_ratio" in run and dataset in ("random", "random-ids"):  # SGLang draws from below
@@ -148,7 +150,7 @@ def _read_server(server: Any, run: Benchmark) -> None:
     else:
         given["replicas"] = _number(server, "dp_size")
     for theirs, ours in (("kv_cache_dtype", "kv_dtype"), ("quantization", "weight_dtype")):
-        if "fp8" in str(_at(server, theirs)):
+        if "fp8" in _name(server, theirs):
             given[ours] = "fp8"
     if _at(server, "speculative_algorithm"):
         run.notes.append("The server speculated, which is replayed only if you give `acceptance`.")
@@ -175,14 +177,12 @@ def _aiperf(run: dict[str, Any]) -> Benchmark:
         for name, metric in metrics.items()
         for ours, theirs in (("", "avg"), ("_p50", "p50"), ("_p99", "p99"))
     }
-    if stray := {_at(run, metric, "unit") for metric in (*metrics.values(), "request_latency")} - {
-        "ms",
-        None,
-    }:
-        raise InputError(f"its times must be in ms, not {stray.pop()}")
+    for metric in *metrics.values(), "request_latency":
+        if (unit := _name(run, metric, "unit")) not in ("ms", ""):
+            raise InputError(f"{metric} must be in ms, not {unit!r}")
     measured["latency_s"] = _needed(run, "request_latency", "avg") / 1e3
     measured["tokens_per_s"] = _number(run, "output_token_throughput", "avg")
-    pattern = _at(load, "arrival_pattern") or _at(load, "request_rate_mode")
+    pattern = _name(load, "arrival_pattern") or _name(load, "request_rate_mode")
     result = Benchmark(given, measured, evenly_spaced=pattern == "constant")
     _note_failures(_number(run, "error_request_count", "avg"), result)
     return result
@@ -191,9 +191,9 @@ def _aiperf(run: dict[str, Any]) -> Benchmark:
 def _guidellm(run: Any) -> Benchmark:
     """Its inter-token latency is our TPOT too. Its own time per output token counts the first."""
     strategy, metrics = _at(run, "config", "strategy") or _at(run, "args", "strategy"), _at(run, "metrics")
-    kind = _at(strategy, "type_")
+    kind = _name(strategy, "type_")
     if kind not in ("synchronous", "concurrent", "throughput", "constant", "poisson"):
-        raise InputError(f"its strategy, {kind}, is not one that can be replayed")
+        raise InputError(f"its strategy, {kind!r}, is not one that can be replayed")
     spread = {"mean": "mean", "deviation": "std_dev"}
     given = {
         "model": _at(run, "config", "backend", "model") or _at(run, "worker", "backend_model"),
@@ -264,18 +264,22 @@ def _at(value: Any, *path: str) -> Any:
     return value
 
 
-def _name(run: Any, key: str) -> str:
-    return str(_at(run, key) or "").strip().lower()[:40]
+def _name(run: Any, *path: str) -> str:
+    return str(_at(run, *path) or "").strip().lower()[:40]
+
+
+def _float(value: Any, otherwise: float = math.nan) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return otherwise
 
 
 def _number(run: Any, *path: str, signed: bool = False) -> float | None:
     """None for 0 and for no limit. Where it is `signed`, a value below 0 is no limit too."""
     if (value := _at(run, *path)) is None:
         return None
-    try:
-        number = float(value)
-    except (TypeError, ValueError, OverflowError):
-        number = -math.inf
+    number = _float(value, -math.inf)
     if number < 0 and not (signed and math.isfinite(number)):
         raise InputError(f"{'.'.join(path)} must be a number of 0 or more, not {str(value)[:40]!r}")
     return number if 0 < number < math.inf else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -108,14 +109,16 @@ def _model(name: str) -> str:
 
 
 def _traffic(benchmark: Benchmark, given: dict[str, Any], flags: Mapping[str, Any]) -> Traffic:
-    lengths = [] if flags.keys() & {"input_len", "output_len", "requests"} else benchmark.lengths
-    if lengths:
+    if lengths := benchmark.lengths:
         require_sizes(input_len=max(lengths)[0], output_len=max(pair[1] for pair in lengths))
-        given["requests"] = len(lengths)
+        given["requests"] = flags.get("requests", len(lengths))
     traffic = simulation.read_traffic(**among(TrafficOptions, given))
     requests = list(traffic.requests)
-    for number, (input_len, output_len) in enumerate(lengths):
-        requests[number] = requests[number]._replace(input_len=input_len, output_len=output_len)
+    for number, (one, (input_len, output_len)) in enumerate(zip(requests, cycle(lengths), strict=False)):
+        requests[number] = one._replace(
+            input_len=one.input_len if "input_len" in flags else input_len,
+            output_len=one.output_len if "output_len" in flags else output_len,
+        )
     if benchmark.evenly_spaced and "rate" in given:
         requests = [one._replace(arrival_s=number / given["rate"]) for number, one in enumerate(requests)]
     return replace(traffic, requests=tuple(requests))

@@ -1,6 +1,7 @@
 """Read a trace of requests: our own table, Azure's CSV or Mooncake's JSON lines. Write a run's as ours."""
 
 import json
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from itertools import chain, islice
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from tilecast.errors import MAX_SIZE, InputError
+from tilecast.grouping import grouped
 from tilecast.model.inputs.values import parse_number, parse_whole
 from tilecast.serving import Simulation
 from tilecast.serving.simulation.batch import Served
@@ -52,6 +54,9 @@ def read_trace(path: Path, first: int | None = None, timed: bool = True) -> Traf
         notes.append(f"it holds only {len(requests):,} of the {first:,} `requests`.")
     if empty := sum(not (one.input_len and one.output_len) for one in requests):
         notes.append(f"{empty:,} requests have a length of 0, which is taken as 1.")
+    names = sorted({name for one in requests for name, _ in one.prefix if isinstance(name, str)})
+    if alike := next((its for its in grouped(names, _folded).values() if len(its) > 1), None):
+        notes.append(f"the prefix_ids {alike[0]!a} and {alike[1]!a} look alike, but are two prefixes.")
     if timed:
         requests.sort(key=lambda one: one.arrival_s)
         if requests[-1].arrival_s - requests[0].arrival_s > MAX_SPAN_S:
@@ -59,6 +64,10 @@ def read_trace(path: Path, first: int | None = None, timed: bool = True) -> Traf
     began_s = requests[0].arrival_s
     rebased = (Request(at - began_s, read or 1, made or 1, prefix) for at, read, made, prefix in requests)
     return Traffic(tuple(rebased), notes=tuple(f"{path.name}: {note}" for note in notes))
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()
 
 
 def write_requests(run: Simulation, file: TextIO) -> None:
@@ -164,17 +173,24 @@ def _length(text: str) -> int:
     return tokens
 
 
+def _value(keys: dict[str, Any], key: str, read: Callable[[str], Any]) -> Any:
+    try:
+        return read(keys[key] if isinstance(keys[key], str) else json.dumps(keys[key]))
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None
+
+
 def _mooncake(lines: Iterable[str], notes: list[str]) -> Iterator[Request]:
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
         try:
             keys = json.loads(line)
-            lengths = _length(str(keys["input_length"])), _length(str(keys["output_length"]))
+            lengths = _value(keys, "input_length", _length), _value(keys, "output_length", _length)
             blocks = dict.fromkeys(keys.get("hash_ids") or (), MOONCAKE_BLOCK)
-            request = Request(parse_number(str(keys["timestamp"])) / 1e3, *lengths, tuple(blocks.items()))
+            request = Request(_value(keys, "timestamp", parse_number) / 1e3, *lengths, tuple(blocks.items()))
         except InputError as error:
-            raise InputError(f"line {number}: {error}") from None
+            raise InputError(f"line {number}, {error}") from None
         except (ValueError, KeyError, TypeError, RecursionError):
             wanted = "timestamp, input_length and output_length, and any hash_ids as a list of numbers"
             raise InputError(f"line {number} must be one JSON object with {wanted}") from None
