@@ -82,6 +82,13 @@ def test_a_lower_percentile_is_a_looser_target():
     assert "misses the p99 TTFT target" in strict.verdict
 
 
+def test_a_target_out_of_reach_is_not_chased_with_a_replica_for_each_request():
+    ask = partial(compare, MODEL, gpu="h100", tp=1, pp=1, rate=5, requests=100, max_ttft_ms=5)
+    [nearest], [plain] = ask().choices, ask(prefill_replicas=0).choices
+    assert not nearest.meets_targets and nearest.gpus_needed < 5 * nearest.fleet.simulation.latency_s
+    assert nearest.fleet.simulation.ttft_p99_ms <= plain.fleet.simulation.ttft_p99_ms
+
+
 def test_given_workers_that_fall_short_get_the_rate_that_they_can_take():
     row = size(tp=1, pp=1, replicas=1, prefill_replicas=0, **TARGETS).to_dict()
     assert (row["meets_targets"], row["gpus_needed"]) == (False, 1)

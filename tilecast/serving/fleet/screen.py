@@ -14,6 +14,7 @@ from tilecast.model.llm.deployment import Deployment
 from tilecast.model.llm.footprint import Memory
 from tilecast.model.llm.layouts import refusal
 from tilecast.model.llm.operations import Part
+from tilecast.model.llm.transfer import transfer_us
 from tilecast.serving.search import Targets
 from tilecast.serving.simulation import Plan, Traffic
 from tilecast.serving.simulation.costs import Keys
@@ -23,6 +24,7 @@ from tilecast.serving.simulation.replica import Replica
 CHUNK_SIZES = (256, 512, 1024, 2048, 4096)  # beside the engine's own
 FULLEST = 0.85  # of the cache or the prefill workers' time, on average, since arrivals come in bursts
 BUSY_SHARES = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, FULLEST)
+NEAR = 1.25  # misses within this factor count as alike, so that none is chased with GPUs
 STEP_PROMPTS = 6  # that a prefill worker near its limit has for each step
 WIDEST = 1.25  # a replica of this many times the best fleet's GPUs is not looked at
 PIPELINE_DOUBT = 1.1  # no timing checks a pipeline, so at first a plain layout of about its size is preferred
@@ -94,7 +96,7 @@ class Sketch(NamedTuple):
     def promise(self) -> tuple[float, float]:
         """Least is best. The guess may be a replica out, so its whole and its parts both count."""
         doubt = PIPELINE_DOUBT if self.plan.deployment.pp > 1 else 1
-        return self.excess, doubt * self.gpus + self.plan.gpus
+        return math.ceil(math.log(self.excess, NEAR)), doubt * self.gpus + self.plan.gpus
 
 
 class Screen:
@@ -167,16 +169,18 @@ class Screen:
         return max(1, min(int(room), seqs * layout.attention_groups))
 
     def _fullest(self, plan: Plan) -> Sketch:
-        """At the largest batch that meets the targets."""
+        """At the largest batch that meets the targets, or that misses them by little more than any must."""
         layout, most = plan.deployment, self._most(plan)
         chunk_size = plan.chunk_size or layout.budget.chunk_size
         plan = replace(
             plan, chunk_size=chunk_size, max_seqs=min(plan.max_seqs or layout.budget.max_seqs, chunk_size)
         )
         batches = sorted({most, *(round(2 ** (half / 2)) for half in range(2 * most.bit_length() - 1))})
-        passing = bisect_left(batches, True, key=lambda batch: self._at(plan, batch)[0] > 1)
+        least = self._at(plan, 1)[0]
+        limit = 1 if least <= 1 else NEAR * least
+        passing = bisect_left(batches, True, key=lambda batch: self._at(plan, batch)[0] > limit)
         batch = batches[max(0, passing - 1)]
-        excess, life_s = self._at(plan, batch)
+        _, life_s = self._at(plan, batch)
         replicas, prefills = self._rate * life_s / batch, 0.0
         if prefill := plan.prefill:
             groups = prefill.attention_groups
@@ -190,7 +194,7 @@ class Screen:
             name: self._given.get(name) or min(MAX_REPLICAS, math.ceil(count))
             for name, count in counts.items()
         }
-        return Sketch(replace(plan, **whole), max(1.0, excess), replicas, prefills, life_s)
+        return Sketch(replace(plan, **whole), max(1.0, least), replicas, prefills, life_s)
 
     def _at(self, plan: Plan, batch: int) -> tuple[float, float]:
         """The worst latency over its target, and a request's seconds, with `batch` in flight on a replica."""
@@ -202,7 +206,8 @@ class Screen:
         decode_ms = tpot_ms = itl_ms = self._step_ms(layout, 0, 0, decodes)
         own_ms = 0.0  # that its own prompt keeps it on this replica
         if plan.prefill:
-            ttft_ms = self._tail_ms(plan.prefill, chunk_size) * _waits(BUSY_SHARES[0])
+            ttft_ms = self._tail_ms(plan.prefill, chunk_size) * _waits(BUSY_SHARES[0]) + 1.5 * decode_ms
+            ttft_ms += transfer_us(plan.prefill, layout, lengths.tail) / 1e3
         else:
             # While a request lives, each of the others is replaced, and its prompt's chunks join the steps.
             chunk_size = max(1, chunk_size - decodes.batch * (groups == 1))

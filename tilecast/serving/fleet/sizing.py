@@ -47,28 +47,29 @@ class Fleet:
     def set_up(self) -> str:
         plan = self.plan
         if plan.prefill:
-            decoders, prefillers = (
-                counted(plan.replicas, "decode worker"),
-                counted(plan.prefill_replicas, "prefill worker"),
-            )
-            return f"{decoders} at {plan.deployment.layout} and {prefillers} at {plan.prefill.layout}"
-        return (
-            f"{counted(plan.replicas, 'replica')} at {plan.deployment.layout}, chunk size {plan.chunk_size:,}"
-        )
+            decoders = _workers(plan.replicas, "decode worker", plan.deployment)
+            return f"{decoders} and {_workers(plan.prefill_replicas, 'prefill worker', plan.prefill)}"
+        return f"{_workers(plan.replicas, 'replica', plan.deployment)}, chunk size {plan.chunk_size:,}"
 
     @property
     def prefill_verdict(self) -> str:
-        if not self.tried_both or not self.meets_targets:
+        if not self.tried_both or not self.meets_targets or self.plan.gpus == 1:
             return ""
         if self.plan.prefill:
-            return "Separate prefill pays: no plan tried without it met the targets on as few GPUs."
-        return "Separate prefill does not pay: no plan tried with it met the targets on fewer GPUs."
+            return "Separate prefill pays: no plan on as few GPUs was found without it."
+        return "Separate prefill does not pay: no plan on fewer GPUs was found with it."
 
     def curve(self) -> dict[float, Simulation]:
         """By rate, from a light load to past the one at which it breaks."""
         top = self.max_rate or self.rate
-        rates = {self.rate, *(load * top for load in LOADS if abs(load * top / self.rate - 1) > 0.01)}
+        rates = {self.rate, *(load * top for load in LOADS if abs(load * top / self.rate - 1) > 0.03)}
         return {rate: self.trials.steady(self.plan, self.life_s, rate) for rate in sorted(rates)}
+
+
+def _workers(count: int, noun: str, layout: Deployment) -> str:
+    return f"{counted(count, noun)} of {counted(layout.gpus, 'GPU')}" + f" ({layout.layout})" * (
+        layout.gpus > 1
+    )
 
 
 def size_fleet(
@@ -85,12 +86,14 @@ def size_fleet(
         return None
     free = [name for name in ("replicas", "prefill_replicas") if not given.get(name)]
     kinds = grouped(sketches, _is_split)  # the more promising first
-    best = sketches[0]
     if found := next(filter(None, (_first(kind, free, trials) for kind in kinds.values())), None):
         rivals = grouped(screen.sketches(layouts, found.plan.gpus), _is_split)
         best = _challenged(found, rivals.get(_is_split(found), []), free, trials, MAX_LOSSES)
         best = _challenged(best, rivals.get(not _is_split(found), []), free, trials, MAX_LOSSES - 1)
         best = _confirmed(best, free, trials)
+    else:
+        likeliest = (kind[0] for kind in kinds.values())
+        best = min(likeliest, key=lambda one: trials.excess(trials.steady(one.plan, one.life_s, trials.rate)))
     meets = not trials.failure(best.plan, best.life_s, trials.rate)
     max_rate, broken = _breaking_point(best, meets, free, trials)
     return Fleet(
