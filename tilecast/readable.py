@@ -74,9 +74,12 @@ def listed(words: Sequence[str], conjunction: str = "and") -> str:
     return f"{', '.join(words[:-1])} {conjunction} {words[-1]}" if len(words) > 1 else "".join(words)
 
 
-def shell_words(command: str) -> list[str]:
-    """As they were quoted."""
-    return re.findall(r"""(?:'[^']*'|"[^"]*"|\S)+""", command)
+def shell_parts(command: str) -> list[str]:
+    """The program, and then each flag with its value, as they were quoted."""
+    parts: list[str] = []
+    for word in re.findall(r"""(?:'[^']*'|"[^"]*"|\S)+""", command):
+        parts.append(word if word.startswith("-") or not parts else f"{parts.pop()} {word}")
+    return parts
 
 
 def printable(text: str) -> str:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from tilecast.explain.verdicts import requests_fact
+from tilecast.hw_profiles.engine import ENGINES
 from tilecast.readable import digits
 from tilecast.serving import Choice, Comparison
 from tilecast.serving.fleet.launch import CHECKPOINT, DRAFT
@@ -13,15 +14,26 @@ def load_fact(comparison: Comparison) -> str:
     if not (trials := comparison.trials):
         return requests_fact(comparison.choices[0].best)
     lengths, trace = Lengths.of(trials.traffic, trials.percentile), trials.given.get("trace")
-    arrivals = f"as in {Path(trace).name}" if trace else "at random"
+    rate = f"{trials.rate:,g}" if "rate" in trials.given else digits(trials.rate)
+    arrivals = f"as in {Path(trace).name}" if trace else "arriving at random"
     return (
-        f"{digits(trials.rate)} requests/s {arrivals}, "
+        f"{rate} requests/s {arrivals}, "
         f"with a mean of {lengths.prompt:,.0f} tokens in and {lengths.output:,.0f} out"
     )
 
 
 def notes_of(choice: Choice) -> tuple[str, ...]:
-    return choice.fleet.simulation.notes if choice.fleet else choice.best.notes
+    """Each GPU draws as many requests as it needs, so the traffic's notes are those of what all share."""
+    if not choice.fleet:
+        return choice.best.notes
+    run = choice.fleet.simulation
+    return *choice.fleet.trials.traffic.notes, *(note for note in run.notes if note not in run.traffic.notes)
+
+
+def engine_name(choice: Choice) -> str:
+    """With its release or its file, unless it is the built-in one."""
+    engine = choice.best.deployment.engine
+    return "no engine" if not engine else engine.title if str(engine) in ENGINES else str(engine)
 
 
 def launch_fact(choice: Choice) -> str:

@@ -9,10 +9,10 @@ from tilecast.cli.render.summary import print_facts
 from tilecast.cli.render.terminal import Styled, say, say_footnote, say_heading, width
 from tilecast.errors import flag, respelled
 from tilecast.explain.checkpoints import weights_fact
-from tilecast.explain.fleets import launch_fact, load_fact, notes_of
+from tilecast.explain.fleets import engine_name, launch_fact, load_fact, notes_of
 from tilecast.explain.results import Record
 from tilecast.explain.verdicts import borrowings, label_of
-from tilecast.readable import dollars, listed, printable, shell_words
+from tilecast.readable import dollars, listed, printable, shell_parts
 from tilecast.serving import Choice, Comparison
 
 SET_UP = ("gpu", "set", "layout", "batch", "meets_targets", "ttft_ms", "tpot_ms", "max_gap_ms")
@@ -23,6 +23,7 @@ FLEET = (
     "gpus_needed",
     "meets_targets",
     "ttft_p99_ms",
+    "tpot_p99_ms",
     "itl_p99_ms",
     "max_rate",
     "cost_per_hour",
@@ -43,7 +44,9 @@ def show(records: list[Record], shown: dict[str, Comparison], swept: list[str], 
         "break_even_price": not swept,
         "gpus_needed": not loaded,
         "cost_per_hour": not loaded,
-        "win_probability": all(record["rank"] == 1 for record in records),
+        "win_probability": all(record["rank"] == 1 or not record["meets_targets"] for record in records),
+        "tpot_p99_ms": not any(record["max_tpot_ms"] for record in records),
+        "itl_p99_ms": all(record["max_tpot_ms"] and not record["max_itl_ms"] for record in records),
     }
     keys = [*(FLEET if sized else SET_UP + MERITS), *EXTRAS]
     known = [key for key in keys if any(record.get(key) is not None for record in records)]
@@ -65,19 +68,19 @@ def _print_reasons(comparison: Comparison) -> None:
         for line in winner.launch_command.splitlines():
             sys.stdout.write(f"  {_continued(line)}\n")
     best = choices[0].best
-    engine = f"{best.deployment.engine}'s" if best.deployment.engine else "no engine's"
+    engine = f"{engine_name(choices[0])}'s"
     notes = dict.fromkeys(
         note for one in choices[: 1 if comparison.trials else None] for note in notes_of(one)
     )
     assumed = f"Assumed: {load_fact(comparison)}; {weights_fact(best.deployment)}; {engine} fixed costs."
+    if (trials := comparison.trials) and trials.percentile != 99:
+        assumed += f" The targets hold at p{trials.percentile:g}, though the table shows p99."
     say_footnote(respelled(" ".join([assumed, *notes, *borrowings(choice.gpu for choice in choices)]), flag))
 
 
 def _continued(command: str) -> str:
     """Over as many lines as the terminal needs, which a shell reads as one."""
-    parts: list[str] = []  # each a flag with its value
-    for word in shell_words(printable(command)):
-        parts.append(word if word.startswith("--") or not parts else f"{parts.pop()} {word}")
+    parts = shell_parts(printable(command))
     lines = parts[:1]
     for part in parts[1:]:
         lines.append(f"{lines.pop()} {part}" if len(lines[-1]) + len(part) + 8 <= width() else part)

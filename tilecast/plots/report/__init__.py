@@ -17,7 +17,7 @@ from tilecast.plots.report import contents, summary
 from tilecast.plots.results import question
 from tilecast.plots.saving import rendered
 from tilecast.plots.style import shown
-from tilecast.readable import shell_words
+from tilecast.readable import shell_parts
 from tilecast.serving import Comparison
 from tilecast.serving.comparison import is_sized
 
@@ -74,7 +74,7 @@ def _environment(html: bool) -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"svg": _inline_svg, "fenced": _fenced, "words": shell_words}
+    environment.filters |= {"svg": _inline_svg, "fenced": _fenced, "parts": shell_parts}
     environment.globals |= {"version": __version__, "summary": summary}
     return environment
 

@@ -10,7 +10,7 @@ from matplotlib.text import Text
 from tilecast.errors import flag, respelled
 from tilecast.explain import verdicts
 from tilecast.explain.checkpoints import weights_fact
-from tilecast.explain.fleets import launch_fact, load_fact, notes_of
+from tilecast.explain.fleets import engine_name, launch_fact, load_fact, notes_of
 from tilecast.explain.results import RESULTS
 from tilecast.hw_profiles import Gpu
 from tilecast.plots.bar_chart import row_id
@@ -25,16 +25,16 @@ from tilecast.plots.style import colour, darker, shown
 from tilecast.readable import counted, duration, metric, parameters, size
 from tilecast.serving import Choice, Comparison, Generation
 from tilecast.serving.search import smallest_fit
+from tilecast.serving.server import Server
 
 WIDTH = 4.8  # inches: two figures sit side by side on a desk, and one is legible on a phone
 MAX_ROOFLINES = 6
 MAX_NAME = 22  # characters of a GPU's name beside a bar
+MAX_LAYOUT = 12  # and of a layout, which is otherwise given as its GPUs
 MODES = {
     "serving": "A full batch is always in flight, so each new prompt delays the other requests' tokens.",
     "static": "It is prefilled together and run to its end.",
 }
-
-
 SIZED = "The fleet is the smallest found for that load, with no spare for failures or for a higher peak."
 
 
@@ -78,15 +78,24 @@ def sections(comparison: Comparison) -> list[Section]:
     return [make(comparison) for make in makers]
 
 
-def _rows(comparison: Comparison) -> dict[str, Generation]:
-    """Each GPU's set-up, under a name that fits beside a bar."""
+def _rows(comparison: Comparison, prefills: bool = False) -> dict[str, Generation]:
+    """Each GPU's set-up, or the one that `prefills` for it, under a name that fits beside a bar."""
     names = [shown(choice.gpu.label, MAX_NAME) for choice in comparison.choices]
     if len(set(names)) < len(names):
         names = [f"{name} ({index + 1})" for name, index in zip(names, gpu_indices(comparison), strict=True)]
-    return {
-        f"{name}\n{shown(choice.best.deployment.layout, MAX_NAME)}, batch {choice.best.batch:,}": choice.best
-        for name, choice in zip(names, comparison.choices, strict=True)
-    }
+    rows = {}
+    for name, choice in zip(names, comparison.choices, strict=True):
+        run = _prefiller(choice) if prefills else choice.best
+        layout = run.deployment.layout
+        layout = layout if len(layout) <= MAX_LAYOUT else counted(run.deployment.gpus, "GPU")
+        rows[f"{name}\n{layout}, batch {run.batch:,}"] = run
+    return rows
+
+
+def _prefiller(choice: Choice) -> Generation:
+    """A separate prefill worker with one prompt, or else the replica itself."""
+    layout = choice.fleet.plan.prefill if choice.fleet else None
+    return Server(layout, choice.best.requests).run(1) if layout else choice.best
 
 
 def _by_gpu(figure: Figure, comparison: Comparison) -> Figure:
@@ -166,7 +175,7 @@ def _plans(comparison: Comparison) -> Section:
 def _time(comparison: Comparison) -> Section:
     pictures = []
     for phase, what in ("prefill", "A step that reads a prompt"), ("decode", "A decode step"):
-        steps = {name: getattr(run, phase) for name, run in _rows(comparison).items()}
+        steps = {name: getattr(run, phase) for name, run in _rows(comparison, phase == "prefill").items()}
         figure = time_by_kind(steps, title="", subtitle=what, width=WIDTH)
         pictures.append(Picture(phase, f"{what}, by kind of work", _by_gpu(figure, comparison)))
     items = [
@@ -176,7 +185,7 @@ def _time(comparison: Comparison) -> Section:
     ]
     lead = "A typical step of each phase."
     if comparison.trials:
-        lead += " Both are on a replica's own layout at the mean load, even where separate workers prefill."
+        lead += " Both are at the mean load and lengths. A separate prefill worker is shown with one prompt."
     elif comparison.choices[0].best.mode == "serving":
         lead += " A token can take longer than a decode step, since it waits for others' prompts too."
     return Section("time", "Where the time goes", lead, pictures, items=items)
@@ -185,7 +194,7 @@ def _time(comparison: Comparison) -> Section:
 def _rooflines(comparison: Comparison) -> Section:
     pictures = []
     for rank, choice in enumerate(comparison.choices[:MAX_ROOFLINES]):
-        marks = Mark(choice.best.prefill, "prefill"), Mark(choice.best.decode, "decode")
+        marks = Mark(_prefiller(choice).prefill, "prefill"), Mark(choice.best.decode, "decode")
         figure = roofline(marks, title="", size=(4.3, 3.9))
         for heading in figure.axes[0].findobj(Text):
             if heading.get_fontweight() == "bold":
@@ -204,7 +213,6 @@ def _assumptions(comparison: Comparison) -> Section:
     model, run = comparison.model, comparison.choices[0].best
     deployment = run.deployment
     active = f" ({parameters(model.active_parameters)} active)" * (model.active_parameters < model.parameters)
-    engine = f"{deployment.engine}'s" if deployment.engine else "No engine's"
     more = f", and {duration(us)} more per step" if (us := run.requests.step_overhead_us) else ""
     facts = {
         "Model": f"{model.name}: {parameters(model.parameters)} parameters{active}, "
@@ -212,7 +220,7 @@ def _assumptions(comparison: Comparison) -> Section:
         "Formats": f"{weights_fact(deployment)}; {deployment.dtype} activations; "
         f"{deployment.kv_dtype} KV cache.",
         "Requests": f"{load_fact(comparison)}. {SIZED if comparison.trials else MODES[run.mode]}",
-        "Software": f"{engine} fixed costs are included{more}.",
+        "Software": f"The fixed costs of {engine_name(comparison.choices[0])} are included{more}.",
         "Memory": f"{deployment.memory_fraction:.0%} of each GPU's memory may be used.",
         "Speculation": (draft := run.speculation)
         and f"Draft: {draft.draft}, with {draft.acceptance:.0%} of its tokens taken to be accepted.",

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from tilecast.explain.verdicts import EVIDENCE
+from tilecast.explain.verdicts import EVIDENCE, label_of
 from tilecast.plots.results import gpu_indices
 from tilecast.plots.style import colour
 from tilecast.readable import digits, dollars, duration, energy, listed
@@ -75,7 +75,8 @@ def tiles(comparison: Comparison) -> dict[str, str]:
     if sum(choice.meets_targets for choice in comparison.choices) > 1:
         shown["chance"] = "likely to be the best choice"
     if comparison.trials:
-        return shown | {"maxRate": "requests/s before it misses"}
+        breaks = any(choice.max_rate for choice in comparison.choices)
+        return shown | ({"maxRate": "requests/s at most, within the targets"} if breaks else {})
     return shown | {"cost": "per million output tokens"} | ({"rate": "tokens/s per GPU"} if whole else {})
 
 
@@ -127,7 +128,7 @@ def _offer(choice: Choice, index: int) -> Offer:
         "setUp": choice.set_up,
         "targets": "met" if choice.meets_targets else f"misses {choice.limit}",
         "evidence": run.evidence,
-        "basis": f"Evidence for {gpu.label}: {run.evidence} ({EVIDENCE[run.evidence]}).",
+        "basis": _basis(choice),
         "chance": chance(choice.win_probability) if choice.meets_targets else NONE,
         "maxRate": digits(choice.max_rate) if choice.max_rate else NONE,
         "energy": energy(fleet.simulation.joules_per_token) if fleet else NONE,
@@ -142,6 +143,14 @@ def _offer(choice: Choice, index: int) -> Offer:
     facts = gpu.name, colour(index), run.fits, choice.meets_targets, run.price, worth(choice)
     doubts = headroom(choice), spread_of(gpu), run.low, run.high
     return Offer(texts, *facts, *doubts, hourly, request, cost, ranked, price * ranked * run.high)
+
+
+def _basis(choice: Choice) -> str:
+    run, name = choice.best, choice.gpu.label
+    grounds = EVIDENCE[run.evidence]
+    if run.evidence == "extrapolated" and run.weakest and not choice.gpu.overrides:
+        grounds = f"no timing on this GPU checks {listed([*map(label_of, run.weakest)])}"
+    return f"Evidence for the kernels on {name}: {run.evidence} ({grounds})."
 
 
 def _money(amount: float | None) -> str:
