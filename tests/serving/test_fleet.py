@@ -7,6 +7,7 @@ import pytest
 import tilecast
 from tilecast import InputError, compare, simulate
 from tilecast.model.llm.deployment import deploy
+from tilecast.serving.fleet import trials
 from tilecast.serving.fleet.launch import launch_command
 from tilecast.serving.fleet.sizing import _least
 from tilecast.serving.simulation import Plan
@@ -120,6 +121,18 @@ def test_a_trace_is_sized_for_its_bursts(tmp_path):
 
     assert gpus("even.csv", lambda number: number / 4) == 1
     assert gpus("bursts.csv", lambda number: number // 100 * 25 + number % 100 / 100) >= 3
+
+
+def test_a_long_trace_is_sized_for_a_burst_outside_its_busiest_stretch(tmp_path, monkeypatch):
+    monkeypatch.setattr(trials, "BRIEF_REQUESTS", 200)
+    monkeypatch.setattr(trials, "BUSIEST_REQUESTS", 100)
+    arrivals_s = [*(at / 10 for at in range(150)), *range(20, 100), *[100] * 40, *range(101, 180)]
+    rows = (f"{arrival_s},2000,5" for arrival_s in arrivals_s)
+    (trace := tmp_path / "trace.csv").write_text("\n".join(["arrival_s,input_len,output_len", *rows]))
+    given = {"gpu": "h100", "tp": 1, "pp": 1, "prefill_replicas": 0, "chunk_size": 2048, "trace": trace}
+    replicas = compare(MODEL, max_ttft_ms=600, **given).winner.gpus_needed
+    enough, fewer = (simulate(MODEL, replicas=count, **given) for count in (replicas, replicas - 1))
+    assert enough.ttft_p99_ms <= 600 < fewer.ttft_p99_ms
 
 
 def test_requests_for_one_token_are_sized_by_their_prefill():

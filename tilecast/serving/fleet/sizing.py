@@ -21,6 +21,7 @@ MAX_GROWTH = 4  # a plan is given up at this many times the workers that the clo
 HOPELESS = 1.5  # nor is one simulated that it puts this far past a target with no load
 MAX_LOAD = 1.25  # nor a rival for which it asks this many times the workers that would win
 DOUBT = 1.3  # in a layout's load, for each time that it has lost
+ELASTICITY = 0.7  # a first guess: the load on a worker goes as its tail latency to this power
 TOLERANCE = 0.03  # of a large count of workers
 RATE_STEP, MAX_RATE_STEPS = 1.04, 255
 LOADS = (0.25, 0.5, 0.75, 1.0, 1.1, 1.25)  # of `max_rate`, on a curve
@@ -160,6 +161,15 @@ def _challenged(
 def _confirmed(best: Sketch, free: Sequence[str], trials: Trials) -> Sketch:
     """With the fewest workers that pass full runs. The second test is the dearer, so it starts close."""
     plan, life_s = best.plan, best.life_s
+    if (
+        trials.busiest is not trials.traffic
+    ):  # a long trace is slow to run, so its first miss sets the next try
+        miss = max([1, *trials.ratios(trials.steady(plan, life_s, trials.rate)).values()])
+        counts: dict[str, Any] = {
+            name: min(MAX_REPLICAS, round(getattr(plan, name) * min(2, miss**ELASTICITY))) for name in free
+        }
+        if miss > 1 and trials.passes(life_s, grown := replace(plan, **counts)):
+            plan = grown
 
     def never_fails(plan: Plan) -> bool:
         return not trials.failure(plan, life_s, trials.rate)
@@ -185,7 +195,7 @@ def _breaking_point(
     if meets:
         # A lone replica may be nearly idle. More would not be there unless needed, so their slack is less.
         spare = 0.8 * plan.gpus / best.gpus if plan.replicas == 1 or "replicas" not in free else 1
-        slack = max(0.7, trials.excess(trials.steady(plan, life_s, trials.rate))) ** -0.7
+        slack = max(0.7, trials.excess(trials.steady(plan, life_s, trials.rate))) ** -ELASTICITY
         guess = -1 if _is_snug(plan, free) else -max(1, round(math.log(max(spare, slack), step)))
     elif best.excess <= 1 and "replicas" not in free:
         slowest = round(math.log(4 * MAX_GROWTH, step))

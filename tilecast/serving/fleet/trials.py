@@ -14,8 +14,6 @@ from tilecast.serving.simulation.traffic import DRAWN_REQUESTS
 
 LIVES = 4  # arrivals go on for this many times a request's latency
 BRIEF_REQUESTS, FULL_REQUESTS = 2000, 4000  # in a run that compares plans, and in one that confirms the best
-
-
 BUSIEST_REQUESTS = 1000
 
 
