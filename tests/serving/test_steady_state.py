@@ -101,6 +101,12 @@ def test_an_engine_hides_a_small_steps_norms_and_shared_expert():
         assert share(name, engine="vllm") < 0.5 < share(name)
 
 
+@pytest.mark.parametrize(("gpu", "impls"), [("mi300x", ["triton", "aiter"]), ("a100", ["fa2"])])
+def test_some_backends_run_a_mixed_steps_prompts_and_decodes_apart(gpu, impls):
+    step = serving("llama-3.1-8b", gpu=gpu, batch=64, input_len=2048, engine="vllm").prefill
+    assert [op.estimate.impl for op in step.operations if op.name == "attention"] == impls
+
+
 def test_a_small_steps_router_is_one_launch():
     def router(batch):
         step = tilecast.decode("gpt-oss-120b", gpu="b200", batch=batch, engine="vllm")

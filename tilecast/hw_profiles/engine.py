@@ -81,6 +81,7 @@ class EngineAttention(Table):
     page_size: Count = Field(gt=0)
     kv_write: Literal["block-per-token", "streamed"] = "streamed"
     backends: tuple[Backend, ...] = ()
+    splits_phases: tuple[str, ...] = ()  # backends that run a mixed step's prompts and decodes apart
     fuses_fp8_casts: bool = True  # on Blackwell, into the kernel that writes the queries
     fa3: Fa3Build = Field(default_factory=Fa3Build)
 

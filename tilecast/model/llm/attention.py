@@ -17,6 +17,8 @@ from tilecast.model.llm.layers import (
     Mamba2,
 )
 from tilecast.model.llm.operations import Call, Calls, Part, Parts, count_tokens, one_pass, product
+from tilecast.model.schedules.attention.engines import backend
+from tilecast.model.schedules.choice import KernelChoice
 from tilecast.model.workloads import Attention, Elementwise, Gemm, Sequences
 
 DELTA_CHUNK = 64  # tokens that the chunked delta rule handles with one set of products
@@ -71,10 +73,24 @@ def _grouped(deployment: Deployment, layer: GroupedAttention, parts: Parts, toke
     pieces = (
         [piece for part in parts for piece in _within_chunks(part, layer.chunk)] if layer.chunk else parts
     )
-    work = _workload(deployment, pieces, q_heads, kv_heads, dim, layer.v_dim, window=layer.window)
-    yield Call(name, "attention", replace(work, sinks=True) if layer.sinks else work)
+
+    def call(its: Parts) -> Attention:
+        work = _workload(deployment, its, q_heads, kv_heads, dim, layer.v_dim, window=layer.window)
+        return replace(work, sinks=True) if layer.sinks else work
+
+    work, phases = call(pieces), grouped(pieces, lambda part: part.phase)
+    for one in map(call, phases.values()) if len(phases) > 1 and _runs_apart(deployment, work) else [work]:
+        yield Call(name, "attention", one)
     if layer.gated:
         yield one_pass(deployment, "output gate", tokens, 2 * q_heads * dim, q_heads * dim, flops=3, exps=1)
+
+
+def _runs_apart(deployment: Deployment, work: Attention) -> bool:
+    """Whether the engine spares a mixed step's decodes the prompts' tall tile."""
+    if not (engine := deployment.engine):
+        return False
+    impl = deployment.impl or backend(work, deployment.gpu, KernelChoice(None, engine))
+    return impl in engine.attention.splits_phases
 
 
 def _within_chunks(part: Part, chunk: int) -> list[Part]:
