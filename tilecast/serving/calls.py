@@ -175,5 +175,7 @@ def _price(given: Mapping[str, Any], gpu: Gpu) -> float | None:
     prices: dict[str, float] = given.get("price", {})
     known = {ANY_GPU, gpu.name, *(one.name for one in given.get("gpu", ()))}
     if "gpu" in given or gpu.name not in prices:
-        prices = {name if name in known else load_gpu(name).name: price for name, price in prices.items()}
+        named = {(name if name in known else load_gpu(name).name, price) for name, price in prices.items()}
+        if len(named) > len(prices := dict(named)):
+            raise InputError("`price` gives one GPU two prices, under two of its names")
     return prices.get(gpu.name, prices.get(ANY_GPU))

@@ -58,12 +58,14 @@ def parse_lengths(text: str) -> tuple[int, ...]:
 
 def parse_prices(text: str) -> dict[str, float]:
     """Dollars per hour by GPU name. A number alone is the price of ANY_GPU."""
-    prices, items = {}, items_of(text)
+    prices: dict[str, float] = {}
+    items = items_of(text)
     for item in items:
         gpu, equals, dollars = item.rpartition("=")
         if len(items) > 1 and not equals:
             raise InputError(f"{item[:80]!r} is not GPU=DOLLARS_PER_HOUR, as in a100=1.5,h100=3")
-        prices[gpu.strip()] = parse_price(dollars)
+        if prices.setdefault(gpu.strip(), price := parse_price(dollars)) != price:
+            raise InputError(f"{gpu.strip()[:80]!r} has two prices")
     return prices
 
 
