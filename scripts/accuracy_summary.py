@@ -69,7 +69,7 @@ def summary(page: str) -> str:
             shown += its
         rows.append((gpu, timer, kernels, *errors))
     header = ("GPU", "timed by", "default attention", "attention", "GEMM", "latency in others' servers")
-    server = {one["timings"]: one["error %"] for one in lines if "simulated server" in one["timings"]}
+    server = {one["timings"]: one["error %"] for one in lines if "simulated server," in one["timings"]}
     worst = [
         f"*{line['timings']}* ({line['GPU']}, {line['error %']}%)"
         for name in ("measured", "published")

@@ -166,3 +166,9 @@ def test_the_verdict_tells_a_changed_gpu_from_the_real_one():
     assert compare("llama-3.1-8b", gpu=gpus, tp=1, batch=8).verdict.startswith(
         "H100 SXM with hbm_bandwidth=2x"
     )
+
+
+@pytest.mark.parametrize("price", ["h100=2,h100=3", "H100=2,h100-sxm=3"])
+def test_two_prices_for_one_gpu_are_refused(price):
+    with pytest.raises(InputError, match="two prices"):
+        compare("llama-3.1-8b", gpu="h100", price=price)

@@ -42,6 +42,11 @@ def test_a_fit_recovers_the_constants_and_leaves_alone_those_with_no_data():
     assert result.values == pytest.approx(truth, rel=0.02)
 
 
+def test_a_figure_whose_timings_agree_with_its_prior_counts_as_fitted():
+    at_prior = with_values(H100, priors(HBM))["h100-sxm"]
+    assert fit(timed_on(at_prior), H100, priors(HBM), folded=False).values == pytest.approx(priors(HBM))
+
+
 def test_a_fit_stays_within_physical_bounds():
     result = fit(timed_on(load_gpu("h100", {"hbm_bandwidth": "2x"})), H100, priors(HBM))
     assert 0.99 < result.values[HBM] <= 1

@@ -1,5 +1,6 @@
 """Robust least squares on log errors, within the constants' bounds and pulled gently to their priors."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -27,7 +28,7 @@ ROUNDS = (16,) * 6 + (64,) * 3 + (250,) * 2
 # A replay is dear, and only a large nudge shows its trend through its jumps.
 REPLAY_ROUNDS, REPLAY_NUDGE = (400,) * 4, 0.5
 FIRST_REACH = 0.5  # of a constant's size: the most that a round may move it
-REWEIGHINGS = 6
+REWEIGHINGS, HALVINGS = 6, 4
 
 
 class Descent:
@@ -62,13 +63,34 @@ class Descent:
             sample = [case for part, _ in samples for case in part]
             stands_for = np.array([size / len(part) for part, size in samples for _ in part])
             room = reach * np.maximum(values, 0.2 * self._scale)
-            step = self._step(values, *self._linearised(values, sample), stands_for, room)
+            errors, slopes = self._linearised(values, sample)
+            step = self._step(values, errors, slopes, stands_for, room)
+            if most == self._rounds[-1]:  # no later round would mend a leap across a kink
+                step = self._improving(
+                    values, step, self._loss(values, errors, stands_for), sample, stands_for
+                )
             # A constant that turns back has overshot, as at a kink where another resource takes over.
             reach = np.where(step * moved < 0, reach / 2, np.minimum(1.3 * reach, 2 * FIRST_REACH))
             values, moved = np.clip(values + step, self._low, self._high), step
             if len(sample) == len(cases) and np.all(np.abs(step) < NUDGE * self._scale):
                 break
         return self._named(values)
+
+    def _improving(
+        self, values: Floats, step: Floats, loss: float, cases: Sequence[Case], counts: Floats
+    ) -> Floats:
+        """The step, halved until it lowers the loss."""
+        for _ in range(HALVINGS):
+            tried = np.clip(values + step, self._low, self._high)
+            scored = unfitted(cases, with_values(self._gpus, self._named(tried)))
+            if self._loss(tried, _errors(scored), counts) < loss:
+                return step
+            step = step / 2
+        return 0 * step
+
+    def _loss(self, values: Floats, errors: Floats, counts: Floats) -> float:
+        pulls = ANCHOR * (values - self._prior) / self._scale
+        return float(counts @ np.hypot(NOISE, errors) + np.hypot(NOISE, pulls).sum())
 
     def _step(self, values: Floats, errors: Floats, slopes: Floats, counts: Floats, room: Floats) -> Floats:
         """The best move within `room` if the slopes held, by reweighting rows as their errors change."""
@@ -98,21 +120,26 @@ class Descent:
             rows = sorted({row for user in constant.users for row in rows_of[user]})
             after = [_nudged_us(scored[row], constant, gpus, nudged) for row in rows]
             slopes[rows, column] = np.log(after / times[rows]) / nudge
-        weights, measured = np.array([(case.weight, case.measured_us) for case in cases]).T
-        return weights * np.log(times / measured), weights[:, None] * slopes
+        return _errors(scored), np.array([case.weight for case in cases])[:, None] * slopes
 
     def _named(self, values: Floats) -> dict[Constant, float]:
         return dict(zip(self.constants, map(float, values), strict=True))
 
 
 def moved_by(
-    constants: Sequence[Constant], scored: Sequence[Scored], gpus: Mapping[str, Gpu]
+    constants: Sequence[Constant], scored: Sequence[Scored], gpus: Mapping[str, Gpu], share: float = 0.5
 ) -> Iterator[Case]:
-    """The cases whose time depends on any of the constants."""
-    moved = with_values(gpus, {constant: 0.5 * constant.value(gpus) + 0.01 for constant in constants})
+    """The cases whose time changes if the constants fall to about this share of their values."""
+    moved = with_values(
+        gpus, {constant: share * constant.value(gpus) + 0.02 * (1 - share) for constant in constants}
+    )
     for case, time_us, _ in scored:
         if moved[case.gpu] is not gpus[case.gpu] and case.predict(moved[case.gpu]).time_us != time_us:
             yield case
+
+
+def _errors(scored: Sequence[Scored]) -> Floats:
+    return np.array([case.weight * math.log(time_us / case.measured_us) for case, time_us, _ in scored])
 
 
 def _families(result: Timed) -> set[str]:

@@ -7,7 +7,7 @@ from math import isclose
 from tilecast.hw_profiles import Gpu
 from tilecast.validate.fit.case import Case, Scored, unfitted
 from tilecast.validate.fit.constants import Constant, with_values
-from tilecast.validate.fit.descent import Descent
+from tilecast.validate.fit.descent import Descent, moved_by
 
 __all__ = ["FOLDS", "Case", "Constant", "Fit", "Scored", "fit", "folds_of", "unfitted", "with_values"]
 
@@ -27,11 +27,16 @@ def fit(
     """The whole fit and each fold's start from `priors`. Unless `folded`, no row is left out."""
     training = [case for case in cases if case.fitted]
     descent = Descent(training, gpus, priors)
-    # A GPU's figure that no timing moved off its prior keeps the guess that its file makes.
+    solved = descent.solve(training)
+    solved_gpus = with_values(gpus, solved)
+    trained = unfitted(training, solved_gpus)
+    # A GPU's figure that rests on its prior, where no timing feels it, keeps the guess that its file makes.
     values = {
         one: value
-        for one, value in descent.solve(training).items()
-        if one.family or not isclose(value, priors[one], rel_tol=1e-3)
+        for one, value in solved.items()
+        if one.family
+        or not isclose(value, priors[one], rel_tol=1e-3)
+        or any(moved_by([one], trained, solved_gpus, 0.99))
     }
     fitted_gpus = with_values(gpus, values)
     scored, folds = unfitted(cases, fitted_gpus), folds_of(cases)
