@@ -113,7 +113,9 @@ class Costs:
         _, batch, q_len, kv_len = decodes
         beside = Part("decode", _rounded(batch, 1), q_len, max(q_len, _rounded(kv_len, 1)))
         added = _scores(decodes) / _scores(beside)
-        return [(scale - added, alone), (added, self._attention(rounded, beside, float(round(spread))))]
+        coarse = (_like(prompts, 2),)  # what they add hardly depends on the prompts' own shapes
+        both = self._attention(coarse, beside, float(round(spread)))
+        return [(scale, alone), (added, both), (-added, self._attention(coarse))]
 
     def _cost(self, terms: Terms) -> Cost:
         time_us = clocked_us = chip_uj = hbm_uj = launches = 0.0
