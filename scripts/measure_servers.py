@@ -1,11 +1,12 @@
 """Time real vLLM servers under load, for the replays that fit and check `tilecast simulate`.
 
-    python scripts/measure_servers.py h100-sxm OUT 'qwen3-0.6b.json --kv-cache-memory-bytes 20G' ...
+    python scripts/measure_servers.py h100-sxm HOST OUT 'qwen3-0.6b.json --kv-cache-memory-bytes 20G' ...
 
 Each argument is a config.json and its flags for `vllm serve`. The weights are vLLM's dummy ones and the
 tokenizer is made up, so nothing is downloaded. The servers start together on loopback, so their caches
 must fit the GPU together. They are then loaded one at a time. Rows are added to OUT's runs.csv and
-requests.csv.
+requests.csv. To replay them, put any config that is not a preset in OUT's models/, and write what the flags
+changed into the `options` column, as `simulate`'s keywords: draft_len=3;max_seqs=256.
 """
 
 import argparse
@@ -219,15 +220,15 @@ def started(server: Server, deadline_s: float) -> bool:
     return False
 
 
-async def measure(server: Server, gpu: str, out: Path, seed: int) -> None:
-    about = {"gpu": gpu, "model": server.config.stem, "engine": "vllm"}
+async def measure(server: Server, place: dict[str, str], out: Path, seed: int) -> None:
+    about = place | {"model": server.config.stem, "engine": "vllm", "options": ""}
     about["kv_tokens"] = str(server.logged(r"GPU KV cache size: ([\d,]+) tokens"))
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, force_close=True)) as session:
         number = 0
         async for load, replies in Client(server, session, seed).runs():
             number += 1
             run = {
-                "run": f"{gpu}/{about['model']}/{number}",
+                "run": f"{place['host']}/{about['model']}/{number}",
                 **about,
                 "load": "",
                 "concurrency": "",
@@ -239,6 +240,7 @@ async def measure(server: Server, gpu: str, out: Path, seed: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("gpu")
+    parser.add_argument("host", help="a label for this machine, since hosts differ in speed")
     parser.add_argument("out", type=Path)
     parser.add_argument("servers", nargs="+", type=shlex.split)
     parser.add_argument("--seed", type=int, default=0)
@@ -252,7 +254,7 @@ def main() -> None:
         deadline_s = time.monotonic() + START_S
         ready = [server for server in servers if started(server, deadline_s)]
         for seed, server in enumerate(ready, given.seed):
-            asyncio.run(measure(server, given.gpu, given.out, seed))
+            asyncio.run(measure(server, {"gpu": given.gpu, "host": given.host}, given.out, seed))
     sys.exit(len(ready) < len(servers))
 
 

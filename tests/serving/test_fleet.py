@@ -1,5 +1,6 @@
 import json
 import shlex
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 import tilecast
 from tilecast import InputError, compare, simulate
 from tilecast.model.llm.deployment import deploy
-from tilecast.serving.fleet import trials
+from tilecast.serving.fleet import sizing, trials
 from tilecast.serving.fleet.launch import launch_command
 from tilecast.serving.fleet.sizing import _least
 from tilecast.serving.simulation import Plan
@@ -74,6 +75,15 @@ def test_the_search_goes_on_when_the_closed_form_is_far_too_hopeful():
     traffic = {"rate": 50, "input_len": "lognormal:2000:1:32k", "output_len": 100, "requests": 500}
     ask = partial(compare, MODEL, gpu="h100", pp=1, prefill_replicas=0, max_ttft_ms=600, **traffic)
     assert ask(tp=[2, 4]).winner.gpus_needed <= ask(tp=4).winner.gpus_needed
+
+
+def test_a_rival_that_only_won_a_brief_run_does_not_displace_a_sound_plan(monkeypatch):
+    def lucky(best, *_):
+        yield best._replace(plan=replace(best.plan, replicas=1, max_seqs=1))
+
+    monkeypatch.setattr(sizing, "_challengers", lucky)
+    (choice,) = size(tp=1, pp=1, prefill_replicas=0, requests=300, **TARGETS).choices
+    assert meets(choice.fleet.simulation)
 
 
 def test_a_lower_percentile_is_a_looser_target():

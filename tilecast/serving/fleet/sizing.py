@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -89,9 +89,10 @@ def size_fleet(
     kinds = grouped(sketches, _is_split)  # the more promising first
     if found := next(filter(None, (_first(kind, free, trials) for kind in kinds.values())), None):
         rivals = grouped(screen.sketches(layouts, found.plan.gpus), _is_split)
-        best = _challenged(found, rivals.get(_is_split(found), []), free, trials, MAX_LOSSES)
-        best = _challenged(best, rivals.get(not _is_split(found), []), free, trials, MAX_LOSSES - 1)
-        best = _confirmed(best, free, trials)
+        leaders = [found]
+        for split, losses in (_is_split(found), MAX_LOSSES), (not _is_split(found), MAX_LOSSES - 1):
+            leaders += _challengers(leaders[-1], rivals.get(split, []), free, trials, losses)
+        best = _best_confirmed(leaders, free, trials)
     else:
         likeliest = (kind[0] for kind in kinds.values())
         best = min(likeliest, key=lambda one: trials.excess(trials.steady(one.plan, one.life_s, trials.rate)))
@@ -130,10 +131,10 @@ def _first(sketches: Sequence[Sketch], free: Sequence[str], trials: Trials) -> S
     return None
 
 
-def _challenged(
+def _challengers(
     best: Sketch, rivals: Sequence[Sketch], free: Sequence[str], trials: Trials, most_losses: int
-) -> Sketch:
-    """Each rival gets the most workers that would beat `best`, so one brief run settles most of them."""
+) -> Iterator[Sketch]:
+    """The rivals that take the lead in turn. Each gets the most workers with which it would."""
     waiting = [one for one in rivals if one.excess <= HOPELESS and one._replace(plan=best.plan) != best]
     losses = Counter[tuple[int, ...]]()
     while losses.total() < most_losses:
@@ -152,9 +153,20 @@ def _challenged(
         )
         del waiting[place]
         if plan := _fewest(rival.plan, free, partial(trials.passes_briefly, rival.life_s), 1):
-            best = rival._replace(plan=plan)
+            yield (best := rival._replace(plan=plan))
         else:
             losses[_shape(rival.plan)] += 1
+
+
+def _best_confirmed(leaders: list[Sketch], free: Sequence[str], trials: Trials) -> Sketch:
+    """The last leader won only a brief run. If it must then grow, or fails, an earlier one may be better."""
+
+    def gpus(one: Sketch) -> float:
+        return math.inf if trials.failure(one.plan, one.life_s, trials.rate) else one.plan.gpus
+
+    best = _confirmed(leaders.pop(), free, trials)
+    while leaders and leaders[-1].plan.gpus < gpus(best):
+        best = min(best, _confirmed(leaders.pop(), free, trials), key=gpus)
     return best
 
 
