@@ -7,6 +7,7 @@ import pytest
 import tilecast
 from tilecast import InputError
 from tilecast.hw_profiles import load_engine
+from tilecast.hw_profiles.constants import HostCosts
 from tilecast.model.llm.deployment import deploy
 from tilecast.model.llm.host import Host
 from tilecast.model.llm.transfer import transfer_us
@@ -221,13 +222,14 @@ def test_separate_prefill_frees_decodes_from_stalls_and_pays_for_the_transfer():
     ],
 )
 def test_every_request_ends_and_every_token_is_counted_once(plan):
-    result = simulate(**CHAT, rate=60, **plan)
+    never_merging = dict.fromkeys(("vllm", "sglang"), HostCosts(reply_us=0, prompt_token_us=0))
+    gpu = tilecast.load_gpu(plan.get("gpu", "h100")).model_copy(update={"host": never_merging})
+    result = simulate(**CHAT, rate=60, **plan | {"gpu": gpu})
     assert result.requests == 200
     assert all(one.arrival_s < one.first_s <= one.last_s for one in result.served)
     assert all(one.queue_s + one.gpu_s + one.transfer_s <= one.ttft_ms / 1000 + 1e-9 for one in result.served)
     gaps = result.spreads["itl"]
-    merged = sum(one.request.output_len - 1 for one in result.served) - gaps.ranks[-1]
-    assert 0 <= merged <= (0 if plan.get("engine") == "none" else 0.03 * gaps.ranks[-1])
+    assert gaps.ranks[-1] == sum(one.request.output_len - 1 for one in result.served)
     decoding_ms = 1000 * sum(one.last_s - one.first_s for one in result.served)
     assert gaps.mean * gaps.ranks[-1] == pytest.approx(decoding_ms, rel=0.01)
     assert (result.samples[-1].running, result.samples[-1].cache_share) == pytest.approx((0, 0), abs=1e-6)
