@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from tilecast.explain.verdicts import requests_fact
+from tilecast.explain.verdicts import label_of, requests_fact
 from tilecast.hw_profiles.engine import ENGINES
-from tilecast.readable import digits
+from tilecast.readable import digits, listed
 from tilecast.serving import Choice, Comparison
 from tilecast.serving.fleet.launch import CHECKPOINT, DRAFT
 from tilecast.serving.fleet.screen import Lengths
@@ -28,6 +28,13 @@ def notes_of(choice: Choice) -> tuple[str, ...]:
         return choice.best.notes
     run = choice.fleet.simulation
     return *choice.fleet.trials.traffic.notes, *(note for note in run.notes if note not in run.traffic.notes)
+
+
+def unchecked_operations(choice: Choice) -> str:
+    """Those that no timing on its GPU checks. Empty for a changed GPU, of which that is true of all."""
+    if choice.best.evidence != "extrapolated" or choice.gpu.overrides:
+        return ""
+    return listed([*map(label_of, choice.best.weakest)])
 
 
 def engine_name(choice: Choice) -> str:

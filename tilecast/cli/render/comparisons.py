@@ -9,10 +9,10 @@ from tilecast.cli.render.summary import print_facts
 from tilecast.cli.render.terminal import Styled, say, say_footnote, say_heading, width
 from tilecast.errors import flag, respelled
 from tilecast.explain.checkpoints import weights_fact
-from tilecast.explain.fleets import engine_name, launch_fact, load_fact, notes_of
+from tilecast.explain.fleets import engine_name, launch_fact, load_fact, notes_of, unchecked_operations
 from tilecast.explain.results import Record
-from tilecast.explain.verdicts import borrowings, label_of
-from tilecast.readable import dollars, listed, printable, shell_parts
+from tilecast.explain.verdicts import borrowings
+from tilecast.readable import dollars, printable, shell_parts
 from tilecast.serving import Choice, Comparison
 
 SET_UP = ("gpu", "set", "layout", "batch", "meets_targets", "ttft_ms", "tpot_ms", "max_gap_ms")
@@ -92,5 +92,5 @@ def _reasons(choice: Choice, comparison: Comparison) -> Iterator[str]:
     if choice.break_even_price is not None:
         side = "It wins up to" if choice is comparison.winner else "It would win below"
         yield f"{side} {dollars(choice.break_even_price)} per GPU-hour."
-    if choice.best.evidence == "extrapolated" and not choice.gpu.overrides:
-        yield f"No timing on it checks {listed([*map(label_of, choice.best.weakest)])}."
+    if operations := unchecked_operations(choice):
+        yield f"No timing on it checks {operations}."

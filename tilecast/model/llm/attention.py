@@ -78,9 +78,11 @@ def _grouped(deployment: Deployment, layer: GroupedAttention, parts: Parts, toke
         work = _workload(deployment, its, q_heads, kv_heads, dim, layer.v_dim, window=layer.window)
         return replace(work, sinks=True) if layer.sinks else work
 
-    work, phases = call(pieces), grouped(pieces, lambda part: part.phase)
-    for one in map(call, phases.values()) if len(phases) > 1 and _runs_apart(deployment, work) else [work]:
-        yield Call(name, "attention", one)
+    works = [call(pieces)]
+    if any(part.phase != pieces[0].phase for part in pieces) and _runs_apart(deployment, works[0]):
+        works = [call(its) for its in grouped(pieces, lambda part: part.phase).values()]
+    for work in works:
+        yield Call(name, "attention", work)
     if layer.gated:
         yield one_pass(deployment, "output gate", tokens, 2 * q_heads * dim, q_heads * dim, flops=3, exps=1)
 

@@ -66,12 +66,14 @@ class Host(NamedTuple):
         """Before a step's first kernel."""
         return self.step_us + sequences * self.schedule_us
 
-    def launch_us(self, tokens: int, prompts: bool, launches: float) -> float:
+    def launch_us(self, tokens: int, prompts: bool, launches: float, drafts: int) -> float:
         """From its first kernel to its last. Attention over prompts is not captured, and cuts the graph."""
         if self.in_graph(tokens, prompts):
-            return self.layers * self.piecewise_layer_us if prompts else 0.0
-        kernels_us = self.stage_share * launches * self.eager_launch_us
-        return self.eager_step_us + kernels_us + self.expert_layers * self.eager_experts_us
+            own_us = self.layers * self.piecewise_layer_us if prompts else 0.0
+        else:
+            kernels_us = self.stage_share * launches * self.eager_launch_us
+            own_us = self.eager_step_us + kernels_us + self.expert_layers * self.eager_experts_us
+        return own_us + drafts * self.draft_us
 
     def paced_us(self, step: Step, drafts: int = 0, drafting_us: float = 0.0) -> float:
         """From one such step to the next. Launching overlaps the GPU; preparing does if it runs ahead."""
@@ -79,7 +81,7 @@ class Host(NamedTuple):
         launches = sum(op.count * len(op.estimate.launches) for op in step.operations)
         prompts = any(part.phase == "prefill" for part in step.parts)
         prepare_us = self.prepare_us(sum(part.batch for part in own))
-        launch_us = self.launch_us(count_tokens(own), prompts, launches) + drafts * self.draft_us
+        launch_us = self.launch_us(count_tokens(own), prompts, launches, drafts)
         gpu_us = step.time_us + drafting_us
         if self.scheduler.runs_ahead:
             return max(gpu_us, prepare_us + launch_us)

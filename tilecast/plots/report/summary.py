@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from tilecast.explain.verdicts import EVIDENCE, label_of
+from tilecast.explain.fleets import unchecked_operations
+from tilecast.explain.verdicts import EVIDENCE
 from tilecast.plots.results import gpu_indices
 from tilecast.plots.style import colour
 from tilecast.readable import digits, dollars, duration, energy, listed
@@ -148,8 +149,8 @@ def _offer(choice: Choice, index: int) -> Offer:
 def _basis(choice: Choice) -> str:
     run, name = choice.best, choice.gpu.label
     grounds = EVIDENCE[run.evidence]
-    if run.evidence == "extrapolated" and run.weakest and not choice.gpu.overrides:
-        grounds = f"no timing on this GPU checks {listed([*map(label_of, run.weakest)])}"
+    if operations := unchecked_operations(choice):
+        grounds = f"no timing on this GPU checks {operations}"
     return f"Evidence for the kernels on {name}: {run.evidence} ({grounds})."
 
 

@@ -173,9 +173,7 @@ def _best_confirmed(leaders: list[Sketch], free: Sequence[str], trials: Trials) 
 def _confirmed(best: Sketch, free: Sequence[str], trials: Trials) -> Sketch:
     """With the fewest workers that pass full runs. The second test is the dearer, so it starts close."""
     plan, life_s = best.plan, best.life_s
-    if (
-        trials.busiest is not trials.traffic
-    ):  # a long trace is slow to run, so its first miss sets the next try
+    if trials.is_long_trace:  # its first miss sets the next try
         miss = max([1, *trials.ratios(trials.steady(plan, life_s, trials.rate)).values()])
         counts: dict[str, Any] = {
             name: min(MAX_REPLICAS, round(getattr(plan, name) * min(2, miss**ELASTICITY))) for name in free
@@ -198,7 +196,7 @@ def _breaking_point(
 ) -> tuple[float | None, Simulation | None]:
     """The highest rate that passes, and a run that fails: just past that, or else at the rate asked for."""
     plan, life_s = best.plan, best.life_s
-    step = RATE_STEP if trials.busiest is trials.traffic else RATE_STEP**2  # a long trace is slow to run
+    step = RATE_STEP**2 if trials.is_long_trace else RATE_STEP
 
     def rate(steps: int) -> float:
         return trials.rate / step**steps

@@ -49,7 +49,7 @@ class Trials:
     def passes_briefly(self, life_s: float, plan: Plan) -> bool:
         if not self._is_fixed:
             return self.excess(self._share(plan, life_s, self.rate, BRIEF_REQUESTS)) <= 1
-        if self.busiest is self.traffic:
+        if not self.is_long_trace:
             return self.passes(life_s, plan)
         simulation = self._run(
             plan, self.rate, 0
@@ -80,11 +80,16 @@ class Trials:
         )
         return next((one for one in others if max(self.ratios(one).values(), default=0) > 1), None)
 
+    @property
+    def is_long_trace(self) -> bool:
+        """Then a whole run is slow, and plans are compared on its busiest stretch."""
+        return "trace" in self.given and len(self.traffic.requests) > BRIEF_REQUESTS
+
     @cached_property
     def busiest(self) -> Traffic:
         """Of a long trace, the stretch that brings the most tokens per second."""
         requests, last = self.traffic.requests, BUSIEST_REQUESTS - 1
-        if len(requests) <= BRIEF_REQUESTS or "trace" not in self.given:
+        if not self.is_long_trace:
             return self.traffic
         tokens = list(accumulate(one.input_len + one.output_len for one in requests))
         start = min(

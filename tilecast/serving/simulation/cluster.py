@@ -96,7 +96,7 @@ class Cluster:
             self._at(time_s + worker.transit_s, self._receive, worker, done)
         if unread := self._unread.pop(worker):
             self._unread[worker] = []
-            self._at(worker.read(len(unread), time_s), self._read, worker, unread)
+            self._at(worker.front.read(len(unread), time_s), self._read, worker, unread)
 
     def _receive(self, time_s: float, worker: Worker, requests: list[Served]) -> None:
         for one in requests:

@@ -79,8 +79,10 @@ class Costs:
         if decodes and (keys.l2_share or not prompts):
             spread = 2 ** round(math.log2(keys.spread)) if keys.spread > EVEN else 0
             alone = self._decoding(decodes[0], spread)
-            terms += () if prompts else alone
-            terms += self._from_l2(alone, keys.l2_share) if keys.l2_share else ()
+            if not prompts:
+                terms += alone
+            if keys.l2_share:
+                terms += self._from_l2(alone, keys.l2_share)
         return self._cost(terms)
 
     def _from_l2(self, decoding: Terms, share: float) -> Terms:

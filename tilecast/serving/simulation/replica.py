@@ -56,8 +56,8 @@ class Replica:
             gpu_us, microjoules = gpu_us + draft_us, microjoules * (1 + draft_us / gpu_us)
         parts = prompts + decodes
         sequences = ceil_div(sum([part.batch for part in parts]), groups)
-        launch_us = host.launch_us(count_tokens(fullest_share(parts, groups)), bool(prompts), launches)
-        launch_us += self.plan.draft_len * host.draft_us
+        tokens = count_tokens(fullest_share(parts, groups))
+        launch_us = host.launch_us(tokens, bool(prompts), launches, self.plan.draft_len)
         gpu_us += self._fixed_us + sequences * self._sequence_us
         joules = microjoules * self.deployment.stage_gpus / 1e6
         return host.prepare_us(sequences) / 1e6, launch_us / 1e6, gpu_us / 1e6, joules

@@ -41,7 +41,7 @@ class Worker:
         self._stages_s = [0.0] * replica.deployment.pp  # when each is next free
         self._launched: deque[Launched] = deque()
         self._depth = replica.deployment.pp + replica.host.scheduler.runs_ahead
-        self._front = FrontEnd(replica.host)
+        self.front = FrontEnd(replica.host)
         self._repeats, self._period_s, self._joules = 0, 0.0, 0.0  # of the last step
 
     @property
@@ -56,20 +56,16 @@ class Worker:
         if self.asleep:
             self.now_s, self.asleep = max(self.now_s, time_s), False
 
-    def read(self, requests: int, time_s: float) -> float:
-        """When the front end has taken these in."""
-        return self._front.read(requests, time_s)
-
     @property
     def transit_s(self) -> float:
         """From the front end to the scheduler."""
-        return self._front.transit_s(streaming=bool(self._running))
+        return self.front.transit_s(streaming=bool(self._running))
 
     def turn(self) -> list[Served]:
         """Launch a step, or else wait for the oldest one. Returns the requests that end."""
         if self._repeats:
             self._repeat()
-        before = self.now_s, self._stages_s[-1], self._front.free_s
+        before = self.now_s, self._stages_s[-1], self.front.free_s
         context = self._launch()
         if context is not None and len(self._launched) < self._depth:
             return []
@@ -215,8 +211,8 @@ class Worker:
     def _deliver(self, step: Launched) -> None:
         self.now_s = max(self.now_s, step.end_s)
         starting = (one.request.input_len for one in (*step.prefilled, *step.joined) if not one.first_s)
-        streamed = self._front.send(self.now_s, step.batch, step.decodes, len(step.prefilled), sum(starting))
-        time_s = self._front.free_s
+        streamed = self.front.send(self.now_s, step.batch, step.decodes, len(step.prefilled), sum(starting))
+        time_s = self.front.free_s
         if step.decodes and streamed:
             self._log.gap(time_s - step.batch.token_s, step.decodes - len(step.joined))
             step.batch.token_s = time_s
@@ -234,7 +230,7 @@ class Worker:
     def _plan_repeats(self, context: int, now_s: float, end_s: float, reply_s: float) -> None:
         """Once the host, the GPU and the front end keep one pace, like steps follow until a change."""
         period_s, batch = self._stages_s[-1] - end_s, self._batches[0]
-        paces_s = self.now_s - now_s, self._front.free_s - reply_s
+        paces_s = self.now_s - now_s, self.front.free_s - reply_s
         if max(abs(pace_s - period_s) for pace_s in paces_s) < period_s / 100:
             fitting = self._pages.free / batch.byte_growth if batch.byte_growth > 1 else math.inf
             growing = context * REPEATED_GROWTH / self.replica.q_len
@@ -249,7 +245,7 @@ class Worker:
         self._log.gap(self._period_s, steps * len(batch.members))
         self._log.joules += steps * self._joules
         self.now_s += time_s
-        self._front.skip(time_s)
+        self.front.skip(time_s)
         self._stages_s[0] += time_s
         batch.free_s += time_s
         batch.token_s += time_s

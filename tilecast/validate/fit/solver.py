@@ -28,15 +28,18 @@ def fit(
     training = [case for case in cases if case.fitted]
     descent = Descent(training, gpus, priors)
     solved = descent.solve(training)
-    solved_gpus = with_values(gpus, solved)
-    trained = unfitted(training, solved_gpus)
+
+    def is_felt(one: Constant) -> bool:
+        at = with_values(gpus, solved)
+        return any(
+            moved_by([one], unfitted((case for case in training if case.gpu in one.gpus), at), at, 0.99)
+        )
+
     # A GPU's figure that rests on its prior, where no timing feels it, keeps the guess that its file makes.
     values = {
         one: value
         for one, value in solved.items()
-        if one.family
-        or not isclose(value, priors[one], rel_tol=1e-3)
-        or any(moved_by([one], trained, solved_gpus, 0.99))
+        if one.family or not isclose(value, priors[one], rel_tol=1e-3) or is_felt(one)
     }
     fitted_gpus = with_values(gpus, values)
     scored, folds = unfitted(cases, fitted_gpus), folds_of(cases)
